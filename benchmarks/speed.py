@@ -90,14 +90,16 @@ def main():
         print("\n".join(name for name, *_ in chosen))
         return
 
-    results = {}
+    output, results = args.output or (None if args.filter else RESULTS), {}
+    if args.filter and output and output.exists():
+        stored = json.loads(output.read_text())
+        if stored["machine"] != machine():
+            parser.error(f"{output} is from another machine; drop the filter or name another file")
+        results = stored["results"]
     for name, build, rounds in tqdm(chosen, unit="workload", disable=None):
         results[name] = race(build(), rounds)
         tqdm.write(describe(name, results[name]))
-    if output := args.output or (None if args.filter else RESULTS):
-        stored = json.loads(output.read_text()) if args.filter and output.exists() else {}
-        if stored.get("machine") == machine():
-            results = stored["results"] | results
+    if output:
         # One line per workload and four digits keep the file small and its diffs readable.
         rounded = json.loads(json.dumps(results), parse_float=lambda s: float(f"{float(s):.4g}"))
         lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(r)}" for name, r in rounded.items())
