@@ -27,8 +27,8 @@ from jaxops._core.checks import (
     nan_unless,
     shape_of,
 )
-from jaxops._core.elementwise import Declared, Elementwise, elementwise
-from jaxops._core.random import GENERATORS, Generator, as_key, bernoulli, uniform, unwrap_key
+from jaxops._core.elementwise import Declared, elementwise
+from jaxops._core.random import GENERATORS, Generator, as_key, bernoulli, uniform
 from jaxops._core.sharding import explicit_sharding
 
 _SELU_FLOOR = -SELU_ALPHA * SELU_GAMMA
@@ -82,14 +82,12 @@ def _drop(
     shift, fill = -scale * _SELU_FLOOR * rate, scale * _SELU_FLOOR * keep
     affine = [cast(number, wide) for number in (scale, shift, fill if normalizing else 0 * scale)]
 
-    key, impl = (None, None) if key is None else unwrap_key(key)
-
     def draw(like: Array, key: Array | None, keep: Array) -> Array:
         if key is None:
             return jnp.full_like(like, keep > 0, bool)
         axes = [None if axis in shared else axis for axis in range(like.ndim)]
         shape = tuple(1 if axis is None else like.shape[axis] for axis in axes)
-        return bernoulli(key, impl, keep, shape, explicit_sharding(like, axes), generator)
+        return bernoulli(key, keep, shape, explicit_sharding(like, axes), generator)
 
     def forward(_: Any, x: Array, key: Array | None, keep: Array, affine: Any) -> tuple[Array, Any]:
         scale, shift, fill = affine
@@ -264,21 +262,12 @@ def alpha_dropout(
     return _dropout(x, key, rate, deterministic, broadcast_dims, return_mask, generator, True)
 
 
-@functools.cache
-def _rrelu(impl: Any = None) -> Elementwise:
-    """The operator for one kind of key, whose words it takes as scalars."""
-
-    @elementwise(lower=FINITE, upper=FINITE, deterministic=ANYTHING, words=ANYTHING)
-    def rrelu(
-        x: Array, lower: Array, upper: Array, deterministic: Array, *words: Array
-    ) -> Declared:
-        sharding = explicit_sharding(x, range(x.ndim))
-        draw = uniform(jnp.stack(words), impl, x.shape, jnp.result_type(float), sharding)
-        share = jnp.where(deterministic, 0.5, cast(draw, x.dtype))
-        value, (slope, d_slope) = _leaky_relu.declaration(x, lower * (1 - share) + upper * share)
-        return value, (slope, d_slope * (1 - share), d_slope * share, None, *[None] * len(words))
-
-    return rrelu
+@elementwise(lower=FINITE, upper=FINITE, deterministic=ANYTHING, key=ANYTHING)
+def _rrelu(x: Array, lower: Array, upper: Array, deterministic: Array, key: Array) -> Declared:
+    draw = uniform(key, x.shape, jnp.result_type(float), explicit_sharding(x, range(x.ndim)))
+    share = jnp.where(deterministic, 0.5, cast(draw, x.dtype))
+    value, (slope, d_slope) = _leaky_relu.declaration(x, lower * (1 - share) + upper * share)
+    return value, (slope, d_slope * (1 - share), d_slope * share, None, None)
 
 
 @jax.jit
@@ -286,13 +275,13 @@ def _randomized_relu(
     x: Array, lower: Array, upper: Array, key: Array | None, deterministic: Array
 ) -> Array:
     wide = working_dtype(jnp.result_type(x))
-    rank = len(_rrelu().broadcast_shape(x, lower, upper))
+    rank = len(_rrelu.broadcast_shape(x, lower, upper))
     lower, upper = (with_rank(cast(bound, wide), rank) for bound in (lower, upper))
     lower = lower * nan_unless(lower <= upper, wide)
     if key is None:
         return _leaky_relu.trace(x, lower / 2 + upper / 2)
-    words, impl = unwrap_key(key)
-    return _rrelu(impl).trace(x, lower, upper, deterministic, *words)
+    key = jax.random.wrap_key_data(key) if key.ndim else key  # A raw key's axis would broadcast.
+    return _rrelu.trace(x, lower, upper, deterministic, key)
 
 
 def rrelu(
@@ -321,8 +310,8 @@ def rrelu(
         >>> print(jaxops.rrelu(jnp.array([-1.0, 2.0]), None, 0.1, 0.3, deterministic=True))
         [-0.2  2. ]
     """
-    x, lower, upper = _rrelu().check(x, lower, upper)
-    _rrelu().broadcast_shape(x, lower, upper)
+    x, lower, upper = _rrelu.check(x, lower, upper)
+    _rrelu.broadcast_shape(x, lower, upper)
     low, high = concrete(lower), concrete(upper)
     if low is not None and high is not None and np.any(low > high):
         raise ValueError(f"`lower` must not exceed `upper`, got {low} and {high}. Swap them.")

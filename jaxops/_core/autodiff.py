@@ -53,10 +53,13 @@ def apply_rule(forward: Forward, backward: Backward, *operands: Any) -> Any:
         types = [jax.typeof(primal) for primal in primals]
 
         def fwd(*leaves: Array) -> tuple[Any, Any]:
-            return forward(wanted, *tree.unflatten(map(jnp.asarray, leaves)))
+            result, saved = forward(wanted, *tree.unflatten(map(jnp.asarray, leaves)))
+            return result, compat.pack_keys(saved)
 
         def bwd(saved: Any, cotangent: Any) -> tuple[Array | None, ...]:
-            found = tree.flatten_up_to(tuple(backward(wanted, saved, cotangent)))
+            found = tree.flatten_up_to(
+                tuple(backward(wanted, compat.unpack_keys(saved), cotangent))
+            )
             return tuple(
                 _reduce_to(aval, gradient) if flag and gradient is not None else None
                 for gradient, aval, flag in zip(found, types, flags, strict=True)

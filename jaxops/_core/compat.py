@@ -1,5 +1,6 @@
 """Everything that differs between the supported versions of JAX and Flax."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -24,6 +25,34 @@ def mark_varying(x: Array, axes: tuple[Any, ...]) -> Array:
 def as_weak(x: Array) -> Array:
     """`x` with a weak type, which no function of `jax.lax` gives on every version."""
     return convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _PackedKey:
+    words: Array
+    impl: Any = dataclasses.field(metadata={"static": True})
+
+
+def pack_keys(tree: Any) -> Any:
+    """Replaces typed keys by their words, because `cond` on JAX 0.7 cannot save a typed key."""
+
+    def pack(leaf: Array) -> Any:
+        if not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return leaf
+        return _PackedKey(jax.random.key_data(leaf), jax.random.key_impl(leaf))
+
+    return jax.tree.map(pack, tree)
+
+
+def unpack_keys(tree: Any) -> Any:
+    def is_packed(node: Any) -> bool:
+        return isinstance(node, _PackedKey)
+
+    def unpack(node: Any) -> Any:
+        return jax.random.wrap_key_data(node.words, impl=node.impl) if is_packed(node) else node
+
+    return jax.tree.map(unpack, tree, is_leaf=is_packed)
 
 
 def promote_for_prelu(module: Any, x: Any, slope: Array) -> tuple[Any, Array]:

@@ -50,13 +50,13 @@ def as_key(key: Any) -> Any:
     return key
 
 
-def unwrap_key(key: Array) -> tuple[Array, Any]:
-    """A key's words and its implementation. On JAX 0.7, `cond` cannot save a typed key."""
+def _unwrap(key: Array) -> tuple[Array, Any]:
     return jax.random.key_data(key), jax.random.key_impl(key)
 
 
-def uniform(words: Array, impl: Any, shape: Shape, dtype: Any, sharding: Any) -> Array:
+def uniform(key: Array, shape: Shape, dtype: Any, sharding: Any) -> Array:
     """Exactly `jax.random.uniform`."""
+    words, impl = _unwrap(key)
     partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
     if partitionable and impl == _THREEFRY and _fits_iotas(shape):
         impl = _FUSED_THREEFRY
@@ -64,12 +64,11 @@ def uniform(words: Array, impl: Any, shape: Shape, dtype: Any, sharding: Any) ->
     return sharded_as(sharding, lambda key: jax.random.uniform(key, shape, dtype), key)
 
 
-def bernoulli(
-    words: Array, impl: Any, p: Array, shape: Shape, sharding: Any, generator: Generator
-) -> Array:
+def bernoulli(key: Array, p: Array, shape: Shape, sharding: Any, generator: Generator) -> Array:
     """With the generator "jax", exactly `jax.random.bernoulli`."""
     if generator == "jax" or not _fits_iotas(shape):
-        return computed_once(uniform(words, impl, shape, p.dtype, sharding) < p)
+        return computed_once(uniform(key, shape, p.dtype, sharding) < p)
+    words, impl = _unwrap(key)
     if impl != _THREEFRY:
         words = jax.random.bits(jax.random.wrap_key_data(words, impl=impl), (2,), np.uint32)
     bits = sharded_as(sharding, lambda words: _fast_bits(words, shape), words)
