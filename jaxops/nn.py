@@ -18,18 +18,22 @@ from jaxops._activations.rectifiers import celu, elu, relu, relu6
 from jaxops._activations.smooth import gelu, log_sigmoid, mish, sigmoid, soft_sign, tanh
 from jaxops._activations.softmax import log_softmax, softmax
 from jaxops._core.checks import Input as _Input
+from jaxops._core.elementwise import defaults_compiled_in as _defaults_compiled_in
 
 
+@_defaults_compiled_in
 def softplus(x: _Input) -> _jax.Array:
     """`jaxops.softplus` with no threshold."""
     return _smooth.softplus(x, 1.0, _math.inf)
 
 
+@_defaults_compiled_in
 def leaky_relu(x: _Input, negative_slope: _Input = 0.01) -> _jax.Array:
     """`jaxops.leaky_relu`."""
     return _rectifiers.leaky_relu(x, negative_slope=negative_slope)
 
 
+@_defaults_compiled_in
 def hard_sigmoid(x: _Input) -> _jax.Array:
     """`jaxops.hard_sigmoid` with a slope of 1/6."""
     return _piecewise.hard_sigmoid(x, 1 / 6)

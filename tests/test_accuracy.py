@@ -3,18 +3,21 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+from jax import export
 from numpy.testing import assert_allclose
 
+import jaxops
 from catalog.activations import ACTIVATIONS, BY_LABEL, CURVED, MPMATH
 from catalog.ulps import every_number, exact, sweep, ulps, value_and_slope
 
 every_activation = pytest.mark.parametrize("row", ACTIVATIONS, ids=lambda row: row.label)
 
 
-def check_bounds(row, x, bounds, **parameters):
+def check_bounds(row, x, bounds, function=None, **parameters):
+    function = function or row.function
     with np.errstate(invalid="ignore"):
         numbers = ~np.isnan(x)
-    results = value_and_slope(lambda x: row.function(x, **parameters), x)
+    results = value_and_slope(lambda x: function(x, **parameters), x)
     truths = exact(row, x[numbers], **parameters)
     for kind, result, truth, bound in zip(("value", "slope"), results, truths, bounds, strict=True):
         assert result.dtype == x.dtype
@@ -58,6 +61,46 @@ def test_other_parameters(name, parameter, value):
     )
 
 
+def glu_of_ones(x):
+    return jaxops.glu(jnp.stack([jnp.ones_like(x), x]), 0)[0]
+
+
+GATED = {
+    "sigmoid": glu_of_ones,
+    "silu": lambda x, **parameters: jaxops.swiglu(x, jnp.ones_like(x), **parameters),
+    "gelu": lambda x: jaxops.geglu(x, jnp.ones_like(x)),
+}
+
+
+@pytest.mark.parametrize("name", GATED)
+def test_a_gated_unit_is_as_accurate_as_its_activation(name):
+    row = BY_LABEL[name]
+    check_bounds(row, every_number(jnp.bfloat16), (1, 1), GATED[name])
+    for dtype, count in ((np.float32, 200_000), (np.float64, 200)):
+        check_bounds(row, np.append(sweep(row, dtype, count), dtype("nan")), (4, 12), GATED[name])
+
+
+@pytest.mark.parametrize("alpha", [-2.0, 0.0])
+def test_swiglu_with_other_parameters(alpha):
+    row = BY_LABEL["silu"]
+    check_bounds(row, sweep(row, np.float32, 50_000), (4, 12), GATED["silu"], alpha=alpha)
+
+
+@pytest.mark.parametrize("row", CURVED, ids=lambda row: row.label)
+def test_the_formulas_for_accelerators(row):
+    """Runs what a GPU is given, but with the CPU's `exp` and its kin, which are up to 8 ulp off."""
+
+    def both(x):
+        y, pull = jax.vjp(row.function, x)
+        return y, *pull(jnp.ones_like(y))
+
+    x = sweep(row, np.float32, 20_000)
+    anywhere = [export.DisabledSafetyCheck.platform()]
+    exported = export.export(jax.jit(both), platforms=["cuda"], disabled_checks=anywhere)(x)
+    for result, truth, bound in zip(exported.call(x), exact(row, x), (4 + 8, 12 + 8), strict=True):
+        assert ulps(np.asarray(result), truth).max() <= bound
+
+
 def derivative(row, formula, x):
     with mpmath.workdps(80):
         parameters = {name: MPMATH.number(value) for name, value in row.parameters.items()}
@@ -73,11 +116,15 @@ def test_the_catalog_slope_is_that_of_its_value(row):
     assert_allclose(exact(row, x)[1].head, expected, rtol=1e-12, atol=1e-30)
 
 
-@pytest.mark.parametrize("row", CURVED, ids=lambda row: row.label)
-def test_second_derivatives_in_the_tails(row):
+@pytest.mark.parametrize(
+    ("row", "function"),
+    [pytest.param(row, row.function, id=row.label) for row in CURVED]
+    + [pytest.param(BY_LABEL[name], gated, id=f"gated {name}") for name, gated in GATED.items()],
+)
+def test_second_derivatives_in_the_tails(row, function):
     sizes = np.float32([1e-3, 0.3, 0.9, 4, 6, 9, 12, 17, 19.5, 30, 60, 1e3, 1e10, 1e30, 3e38])
     x = np.concatenate([sizes, -sizes])
     expected = [derivative(row, row.slope, float(each)) for each in x]
     for outer in (jax.grad, jax.jacfwd):
-        curvature = jax.jit(jax.vmap(outer(jax.grad(row.function))))(x)
+        curvature = jax.jit(jax.vmap(outer(jax.grad(function))))(x)
         assert_allclose(curvature, expected, rtol=2e-4, atol=1e-30)

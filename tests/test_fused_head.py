@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -126,6 +128,11 @@ def test_the_logits_are_never_held(reduction):
 def test_the_default_chunks_take_an_eighth_of_the_unfused_memory():
     program = compiled(jax.value_and_grad(jaxops.linear_cross_entropy, (0, 1)), 4096, 256, 32768)
     assert program.memory_analysis().temp_size_in_bytes <= 2 * 4096 * 32768 * 4 / 8
+
+
+def test_evaluation_holds_no_more_than_a_chunk_and_its_exponentials():
+    program = compiled(functools.partial(jaxops.linear_cross_entropy, chunk_size=1024), 4096)
+    assert program.memory_analysis().temp_size_in_bytes <= 2.1 * 1024 * 8192 * 4
 
 
 @pytest.mark.parametrize(("differentiate", "products"), [(False, 1), (True, 3)])

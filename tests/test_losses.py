@@ -108,6 +108,49 @@ def test_a_masked_sample_adds_exactly_nothing(name, label, options):
         assert_array_equal(spoilt[1], gradient)
 
 
+@pytest.mark.parametrize("classes", [3, 4096])
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "z_loss": 0.1, "softcap": 5.0}])
+def test_a_masked_nan_reaches_no_gradient_at_any_size(classes, options):
+    """On JAX 0.10 the maximum of a large array skips a NaN."""
+
+    def loss(logits, weights, class_weights, options):
+        labels = np.zeros(len(logits), int)
+        return jaxops.cross_entropy(
+            logits, labels, sample_weights=weights, class_weights=class_weights, **options
+        )
+
+    logits = np.float32(np.random.default_rng(0).normal(size=(64, classes)))
+    logits[0], logits[1, 0], logits[2, 1] = nan, nan, nan
+    weights, shared = np.float32(np.arange(64) > 2), (np.ones(classes, "f"), options)
+    run = quick_jit(jax.value_and_grad(loss, (0, 1, 2, 3)))
+    value, (d_logits, d_weights, *d_shared) = run(logits, weights, *shared)
+    assert_array_equal(d_logits[:3], 0)
+    assert np.isfinite(d_weights).all()
+    assert_allclose(d_weights[:3], -value / 61, 1e-5)  # Only through the mean's divisor.
+    found = (value, d_logits[3:], d_weights[3:], d_shared)
+    without_them = run(logits[3:], weights[3:], *shared)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(without_them), strict=True):
+        assert_allclose(a, b, 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_large_logits_without_a_gradient(axis):
+    """They are summed by another formula, which stores nothing."""
+    logits = np.float32(np.random.default_rng(0).normal(0, 3, (65, 2**16)))
+    labels = np.arange(65) * 1000
+    logits[0, 0], logits[1, [5, 1000]] = 50, 50
+    shifted = np.float64(logits) - logits[np.arange(65), labels, None]
+    shifted[np.arange(65), labels] = -inf
+    expected = np.log1p(np.exp(shifted).sum(-1))
+    logits[2, [5, 6, 2000]], logits[3, 3000], logits[4, 4000] = inf, inf, -inf
+    logits[5, 9], logits[6, 6000], logits[7] = nan, nan, nan
+    labels[7:9] = -100, 2**16
+    expected[2:9] = np.log(3), 0, inf, nan, nan, 0, nan
+    options = {"reduction": "none", "ignore_index": -100, "axis": axis}
+    run = jax.jit(lambda logits, labels: jaxops.cross_entropy(logits, labels, **options))
+    assert_allclose(run(np.moveaxis(logits, 1, axis), labels), expected, 3e-6)
+
+
 @pytest.mark.parametrize("name", LABELLED)
 def test_a_weight_of_zero_keeps_its_gradient(name):
     rows, labels = np.float32([GOOD_ROW, GOOD_ROW]), np.array([0, 2])

@@ -31,11 +31,11 @@ def test_half_precision_is_kept_as_it_is():
         (lambda x: jaxops.alpha_dropout(x, KEY), A_FEW_SCALARS),
         (lambda x: jaxops.rrelu(x, KEY), X.size + A_FEW_SCALARS),
         (lambda x: jaxops.swiglu(x, x + 1), 2 * X.nbytes + A_FEW_SCALARS),
-        (jaxops.glu, X.nbytes),
+        (jaxops.glu, X.nbytes + A_FEW_SCALARS),
         (jaxops.softmax, X.nbytes + A_FEW_PER_ROW),
         (jaxops.log_softmax, X.nbytes + A_FEW_PER_ROW),
         (lambda x: jaxops.nll_loss(x, LABELS), A_FEW_PER_ROW),
-        (lambda x: jaxops.cross_entropy(x, LABELS), X.nbytes + A_FEW_PER_ROW),
+        (lambda x: jaxops.cross_entropy(x, LABELS), X.nbytes + A_FEW_PER_ROW + 4 * COLUMNS),
         (
             lambda x: jaxops.cross_entropy(x, LABELS, label_smoothing=0.1, z_loss=0.1, softcap=9),
             X.nbytes + 2 * A_FEW_PER_ROW + 4 * COLUMNS,
@@ -45,6 +45,13 @@ def test_half_precision_is_kept_as_it_is():
 )
 def test_the_other_operators(function, most):
     assert saved_bytes(function, X) <= most
+
+
+def test_a_softmax_shares_its_result_with_the_next_layer():
+    def layers(x):
+        return jax.lax.scan(lambda x, _: ((p := jaxops.softmax(x)) * p, None), x, length=5)[0]
+
+    assert saved_bytes(layers, X) <= 5 * (X.nbytes + A_FEW_PER_ROW)
 
 
 def test_a_scan_keeps_no_more_per_step():

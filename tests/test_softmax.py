@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy import inf, nan
 from numpy.testing import assert_allclose
+from scipy import special
 
 import jaxops
 
@@ -58,6 +59,22 @@ def test_large_arrays_keep_their_relative_accuracy(margin, offset, ties):
     expected = [p, p[:, :1] * slopes, shifted - np.log1p(rest), slopes]
     for result, truth in zip(_results(x, np.float32(first)), expected, strict=True):
         assert_allclose(result, truth, 5e-7 * max(5, margin))
+
+
+@pytest.mark.parametrize("function", [jaxops.softmax, jaxops.log_softmax])
+def test_a_large_row_of_nans_is_not_taken_for_a_masked_one(function):
+    x = np.zeros((64, 2048), np.float32)
+    x[0], x[1] = nan, -inf
+    gradient = jax.jit(jax.grad(lambda x: function(x)[:, 0].sum()))(x)
+    assert np.isnan(gradient[0]).all()
+    assert not gradient[1].any()
+
+
+def test_the_gradient_of_a_half_precision_softmax_is_rounded_once():
+    x, cotangent = np.random.default_rng(0).normal(0, 3, (2, 64, 100)).astype(jnp.bfloat16)
+    p, g = special.softmax(np.float64(x), -1), np.float64(cotangent)
+    expected = p * (g - (p * g).sum(-1, keepdims=True))
+    assert_allclose(np.float64(jax.vjp(jaxops.softmax, x)[1](cotangent)[0]), expected, 2**-8, 1e-9)
 
 
 def test_infinite_logits_share_the_mass():

@@ -1,7 +1,8 @@
-"""Prints the float32 coefficients of jaxops/_core/special.py, highest power first."""
+"""Prints the coefficients of the special functions in jaxops/_core, highest power first."""
 
 import numpy as np
-from scipy.special import erfcx
+from scipy.optimize import least_squares
+from scipy.special import erfcx, factorial
 
 
 def nodes(low, high):
@@ -30,21 +31,70 @@ def fit_after_linear_term(name, f, x, degree):
     print(f"# relative error {error:.1e}")
 
 
-def fit_normal_tail():
-    """Phi(-a) * exp(a**2 / 2) = (1/2 + a * p(a)) / (1 + a * q(a))"""
-    a = nodes(0, 14)
-    tail = erfcx(a / np.sqrt(2)) / 2
-    columns = np.hstack([np.vander(a, 5)[:, :-1], -tail[:, None] * np.vander(a, 6)[:, :-1]])
-    denominator = np.ones_like(a)
+def fit_ratio(name, x, target, at_zero, degrees, tolerance=1.0):
+    """target = (at_zero + x * p(x)) / (1 + x * q(x))"""
+    top, bottom = degrees
+    scale = x.max()
+    powers = [np.vander(x / scale, degree + 1)[:, :-1] for degree in degrees]
+    columns = np.hstack([powers[0], -target[:, None] * powers[1]])
+    denominator = np.ones_like(x)
     for _ in range(10):
-        fit, error = minimax(columns, tail - 0.5, 1 / (tail * denominator))
-        denominator = np.polyval([*fit[4:], 1], a)
-    report("_TAIL_NUMERATOR", [*fit[:4], 0.5])
-    report("_TAIL_DENOMINATOR", [*fit[4:], 1])
+        fit, error = minimax(columns, target - at_zero, 1 / (target * denominator * tolerance))
+        denominator = 1 + powers[1] @ fit[top:]
+    report(f"{name}_NUMERATOR", [*fit[:top] / scale ** np.arange(top, 0, -1), at_zero])
+    report(f"{name}_DENOMINATOR", [*fit[top:] / scale ** np.arange(bottom, 0, -1), 1])
     print(f"# relative error {error:.1e}")
 
 
+def fit_normal_tail():
+    """Phi(-a) * exp(a**2 / 2)"""
+    a = nodes(0, 14)
+    fit_ratio("_TAIL", a, erfcx(a / np.sqrt(2)) / 2, 0.5, (4, 5))
+
+
+def fit_tanh():
+    """tanh(a) = n / (n + d**2) with n = a + a**2 * p(a), from n = sinh(a) and d = exp(-a / 2)"""
+    a = nodes(0, 9.1)
+
+    def errors(fit, weight=1.0):
+        n, d = a + a * a * np.polyval(fit[:4], a), np.polyval([*fit[4:], 1], a)
+        return (n / (n + d * d) / np.tanh(a) - 1) * weight
+
+    powers = np.arange(5, 0, -1)
+    fit = [1 / 120, 0, 1 / 6, 0, *(-0.5) ** powers / factorial(powers)]
+    emphasis = np.ones_like(a)
+    for _ in range(25):
+        weight = 1e7 * np.sqrt(emphasis)
+        fit = least_squares(errors, fit, "cs", method="lm", x_scale="jac", args=(weight,)).x
+        emphasis *= np.abs(errors(fit)) / (emphasis @ np.abs(errors(fit)))
+    report("_TANH_RISING", fit[:4])
+    report("_TANH_FALLING", [*fit[4:], 1])
+    print(f"# relative error {np.abs(errors(fit)).max():.1e}")
+
+
+def fit_cosh():
+    """2 * cosh(a / 8) - 2 = t * p(t) with t = a**2, for the slope of tanh(a)"""
+    a = nodes(0, 40)
+    t, scale = a * a, 400.0
+    gain = 8 * t * np.tanh(a) / np.sinh(a / 8) / np.maximum(1, 2 * a * np.tanh(a))
+    target = 4 * np.sinh(a / 16) ** 2 / t - 1 / 64
+    fit, error = minimax(np.vander(t / scale, 7)[:, :-1], target, gain)
+    report("_COSH", [*fit / scale ** np.arange(6, 0, -1), 1 / 64])
+    print(f"# relative error of the slope, over its condition number, {error:.1e}")
+
+
+def fit_tanh_shrink():
+    """(a - tanh(a)) / a**3, in t = a**2"""
+    a = nodes(0.02, 9)
+    shrunk = a - np.tanh(a)
+    condition = a * np.tanh(a) ** 2 / shrunk
+    fit_ratio("_SHRINK", a * a, shrunk / a**3, 1 / 3, (3, 4), condition)
+
+
 if __name__ == "__main__":
-    fit_after_linear_term("_EXPM1", np.expm1, nodes(-0.3467, 0.3467), 4)
+    fit_after_linear_term("EXPM1", np.expm1, nodes(-0.3467, 0.3467), 4)
     fit_after_linear_term("_LOG1P", np.log1p, nodes(0, 1), 7)
     fit_normal_tail()
+    fit_tanh()
+    fit_cosh()
+    fit_tanh_shrink()

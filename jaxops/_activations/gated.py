@@ -4,26 +4,53 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxops._activations.smooth import _gelu, _sigmoid, _silu, _tanh_gelu, choose_gelu
+from jaxops._activations.smooth import _gelu, choose_gelu
+from jaxops._core.arrays import scaled
 from jaxops._core.checks import FINITE, Input, as_axis, as_real, shape_of
-from jaxops._core.elementwise import Declared, Elementwise, elementwise
+from jaxops._core.elementwise import Declared, elementwise
+from jaxops._core.gelus import tanh_gelu_parts
+from jaxops._core.sharding import visible_devices
+from jaxops._core.special import decay
 
 
-def _gated(activation: Elementwise, gate: Array, up: Array, *parameters: Array) -> Declared:
-    value, (slope, *others) = activation.declaration(gate, *parameters)
+def _logistic(right: Array, e: Array) -> tuple[Array, Array]:
+    """`sigmoid(z)` and its slope, from `z >= 0` and `exp(-|z|)`.
+
+    A gated unit has three results. In one program they share `lesser`, since XLA stores a quotient
+    that has several uses. The value alone uses it once, and stays one loop.
+    """
+    lesser = e / (1 + e)
+    return jnp.abs(right.astype(e.dtype) - lesser), lesser * (1 - lesser)
+
+
+def _gated(up: Array, value: Array, slope: Array, *others: Array) -> Declared:
     return value * up, (slope * up, value, *(partial * up for partial in others))
 
 
 @elementwise()
 def _sigmoid_gate(gate: Array, up: Array) -> Declared:
-    return _gated(_sigmoid, gate, up)
+    return _gated(up, *_logistic(gate >= 0, decay(gate)))
+
+
+def _halves(x: Array, axis: int) -> list[Array]:
+    def split(x: Array) -> list[Array]:
+        return jnp.split(x, 2, axis)
+
+    def unstack(x: Array) -> list[Array]:
+        paired = x.reshape(*x.shape[:axis], 2, x.shape[axis] // 2, *x.shape[axis + 1 :])
+        return list(jnp.unstack(paired, axis=axis))
+
+    if visible_devices(x) not in (None, 1):  # The reshape would move a sharded axis.
+        return split(x)
+    # The gradient joins the halves. XLA's CPU compiler fuses that along any axis but the last.
+    return lax.platform_dependent(x, cpu=unstack, default=split)
 
 
 @functools.partial(jax.jit, static_argnames="axis")
 def _glu(x: Array, axis: int) -> Array:
-    up, gate = jnp.split(x, 2, axis)
+    up, gate = _halves(x, axis)
     return _sigmoid_gate.trace(gate, up)
 
 
@@ -53,7 +80,11 @@ def glu(x: Input, axis: int = -1) -> Array:
 
 @elementwise(alpha=FINITE)
 def _swiglu(gate: Array, up: Array, alpha: Array) -> Declared:
-    return _gated(_silu, gate, up, alpha)
+    z = scaled(alpha, gate)
+    s, s_slope = _logistic(z >= 0, decay(z))
+    bend = s_slope * jnp.where(jnp.isinf(z), 0, z)
+    bounded = jnp.where(jnp.isinf(z), 0, gate)
+    return _gated(up, s * jnp.where(z == -jnp.inf, 0, gate), s + bend, s_slope * bounded * bounded)
 
 
 def swiglu(gate: Input, up: Input, *, alpha: Input = 1.0) -> Array:
@@ -78,12 +109,18 @@ def swiglu(gate: Input, up: Input, *, alpha: Input = 1.0) -> Array:
 
 @elementwise()
 def _geglu(gate: Array, up: Array) -> Declared:
-    return _gated(_gelu, gate, up)
+    value, (slope,) = _gelu.declaration(gate)
+    return _gated(up, value, slope)
 
 
 @elementwise()
 def _tanh_geglu(gate: Array, up: Array) -> Declared:
-    return _gated(_tanh_gelu, gate, up)
+    a, e, growth = tanh_gelu_parts(gate)
+    right = gate >= 0
+    s, s_slope = _logistic(right, e)
+    return _gated(
+        up, s * jnp.where(right, gate, -a), s + s_slope * jnp.where(right, growth, -growth)
+    )
 
 
 def geglu(gate: Input, up: Input, *, approximate: bool = True) -> Array:

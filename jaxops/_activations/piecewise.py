@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxops._core.arrays import scaled
 from jaxops._core.checks import FINITE, NONNEGATIVE, NUMBER, Input
-from jaxops._core.elementwise import Declared, Step, elementwise
+from jaxops._core.elementwise import Declared, Step, defaults_compiled_in, elementwise
 from jaxops._core.special import at_least, at_most
 
 
@@ -22,6 +22,7 @@ def _hard_sigmoid(x: Array, alpha: Array, beta: Array) -> Declared:
     return value, (Step(between, alpha), jnp.where(between, x, 0), Step(between, 1))
 
 
+@defaults_compiled_in
 def hard_sigmoid(x: Input, alpha: Input = 0.2, beta: Input = 0.5) -> Array:
     r"""Hard sigmoid with ONNX's defaults; `alpha=1/6` gives that of `jax.nn` and PyTorch.
 
@@ -74,6 +75,7 @@ def _hard_tanh(x: Array, min_val: Array, max_val: Array) -> Declared:
     )
 
 
+@defaults_compiled_in
 def hard_tanh(x: Input, *, min_val: Input = -1.0, max_val: Input = 1.0) -> Array:
     r"""Clips to an interval: ONNX's Clip.
 
@@ -102,6 +104,7 @@ def _shrink(x: Array, lambd: Array, bias: Array) -> Declared:
     return value, (Step(jnp.abs(x) > lambd, 1), None, d_bias)
 
 
+@defaults_compiled_in
 def shrink(x: Input, lambd: Input = 0.5, bias: Input = 0.0) -> Array:
     r"""Zeroes small inputs and moves the rest toward 0: ONNX's Shrink.
 
@@ -126,6 +129,7 @@ def _hard_shrink(x: Array, lambd: Array) -> Declared:
     return jnp.where(jnp.abs(x) <= lambd, 0, x), (Step(jnp.abs(x) > lambd, 1), None)
 
 
+@defaults_compiled_in
 def hard_shrink(x: Input, lambd: Input = 0.5) -> Array:
     r"""Zeroes small inputs.
 
@@ -150,6 +154,7 @@ def _soft_shrink(x: Array, lambd: Array) -> Declared:
     return value, (slope, d_bias)
 
 
+@defaults_compiled_in
 def soft_shrink(x: Input, lambd: Input = 0.5) -> Array:
     r"""Soft thresholding, the proximal operator of the L1 norm.
 

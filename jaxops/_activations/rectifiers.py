@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxops._core.arrays import scaled
 from jaxops._core.checks import FINITE, NONZERO, NUMBER, Input, as_parameter
-from jaxops._core.elementwise import Declared, Step, elementwise
+from jaxops._core.elementwise import Declared, Step, defaults_compiled_in, elementwise
 from jaxops._core.special import (
     above_zero,
     at_most,
@@ -76,6 +76,7 @@ def choose_slope(alpha: Input, negative_slope: Input | None) -> Input:
     return negative_slope
 
 
+@defaults_compiled_in
 def leaky_relu(
     x: Input, alpha: Input = DEFAULT_SLOPE, *, negative_slope: Input | None = None
 ) -> Array:
@@ -109,6 +110,7 @@ def _elu(x: Array, alpha: Array) -> Declared:
     return jnp.where(right, x, alpha * curve), (slope, curve)
 
 
+@defaults_compiled_in
 def elu(x: Input, alpha: Input = 1.0) -> Array:
     r"""The exponential linear unit.
 
@@ -133,6 +135,7 @@ def _selu(x: Array, alpha: Array, gamma: Array) -> Declared:
     return scaled(gamma, value), (gamma * slope, gamma * d_alpha, value)
 
 
+@defaults_compiled_in
 def selu(x: Input, *, alpha: Input = SELU_ALPHA, gamma: Input = SELU_GAMMA) -> Array:
     r"""The scaled exponential linear unit of self-normalising networks.
 
@@ -175,6 +178,7 @@ def _celu(x: Array, alpha: Array) -> Declared:
     return jnp.where(right, x, curve), (slope, d_alpha)
 
 
+@defaults_compiled_in
 def celu(x: Input, alpha: Input = 1.0) -> Array:
     r"""The continuously differentiable exponential linear unit.
 
@@ -200,6 +204,7 @@ def _threshold(x: Array, threshold: Array, value: Array) -> Declared:
     return jnp.where(below, value, x), (Step(x > threshold, 1), None, Step(below, 1))
 
 
+@defaults_compiled_in
 def threshold(x: Input, threshold: Input = 1.0, value: Input = 0.0) -> Array:
     r"""Replaces whatever is not above a threshold: ONNX's ThresholdedRelu.
 

@@ -3,16 +3,13 @@
 No quotient is used twice, not even by a value and its slope: XLA would pass it through memory.
 """
 
-import math
-
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxops._core import special
+from jaxops._core import gelus, hyperbolic, special
 from jaxops._core.arrays import scaled
 from jaxops._core.checks import FINITE, NONZERO, NUMBER, Input, as_bool
-from jaxops._core.elementwise import Declared, Elementwise, elementwise
+from jaxops._core.elementwise import Declared, Elementwise, defaults_compiled_in, elementwise
 from jaxops._core.special import at_most, decay, faded, log1p_unit_interval, sigmoid_slope
 
 
@@ -28,6 +25,7 @@ def _softplus(x: Array, beta: Array, threshold: Array) -> Declared:
     return value, (slope, d_beta, None)
 
 
+@defaults_compiled_in
 def softplus(x: Input, beta: Input = 1.0, threshold: Input = 20.0) -> Array:
     r"""Softplus, a smooth rectifier, with PyTorch's `beta` and `threshold`.
 
@@ -91,7 +89,7 @@ def log_sigmoid(x: Input) -> Array:
 
 @elementwise()
 def _tanh(x: Array) -> Declared:
-    return special.tanh(x), (4 * sigmoid_slope(2 * x),)
+    return hyperbolic.tanh(x), (hyperbolic.tanh_slope(x),)
 
 
 def tanh(x: Input) -> Array:
@@ -118,6 +116,7 @@ def _silu(x: Array, alpha: Array) -> Declared:
     return jnp.where(z >= 0, x, xe) / (1 + e), (slope, faded(xe / square, x))
 
 
+@defaults_compiled_in
 def silu(x: Input, *, alpha: Input = 1.0) -> Array:
     r"""The sigmoid linear unit, also called `swish`.
 
@@ -139,20 +138,15 @@ def silu(x: Input, *, alpha: Input = 1.0) -> Array:
 
 @elementwise()
 def _gelu(x: Array) -> Declared:
-    return special.gelu(x), (special.gelu_slope(x),)
+    return gelus.gelu(x), (gelus.gelu_slope(x),)
 
 
 @elementwise()
 def _tanh_gelu(x: Array) -> Declared:
-    # (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel.
-    linear = 2 * math.sqrt(2 / math.pi)
-    cubic = 0.044715 * linear
-    a = at_most(jnp.abs(x), 40.0)
-    head = float(np.float32(linear))  # `exp` magnifies the constant's rounding, so split it.
-    e = special.exp_nonpositive(-head * a - a * (linear - head + cubic * (a * a)))
-    growth = a * (linear + 3 * cubic * (a * a))
-    slope = jnp.where(x >= 0, 1 + e + growth * e, e * (1 + e - growth)) / ((1 + e) * (1 + e))
-    return jnp.where(x >= 0, x, -a * e) / (1 + e), (slope,)
+    a, e, growth = gelus.tanh_gelu_parts(x)
+    left = x < 0
+    bend = jnp.where(left, e, -e) * (1 + e - growth) / ((1 + e) * (1 + e))
+    return special.at_least(x, 0.0) - a * e / (1 + e), ((~left).astype(x.dtype) + bend,)
 
 
 def choose_gelu(approximate: bool, tanh_form: Elementwise, exact: Elementwise) -> Elementwise:
@@ -229,17 +223,7 @@ def soft_sign(x: Input) -> Array:
 
 @elementwise()
 def _tanh_shrink(x: Array) -> Declared:
-    # Near 0 the difference cancels. There, Lambert's continued fraction gives
-    # tanh(x) = x / (1 + c) with c = x**2 / (3 + x**2 / (5 + ...)), here `top / bottom`.
-    near = jnp.abs(x) < 1.5
-    small = jnp.where(near, x, 0)
-    square = small * small
-    last = 13 if x.dtype == jnp.float32 else 23
-    top, bottom = square, jnp.full_like(square, last)
-    for odd in range(last - 2, 1, -2):
-        top, bottom = square * bottom, odd * bottom + top
-    t = special.tanh(x)
-    return jnp.where(near, small * (top / (top + bottom)), x - t), (t * t,)
+    return hyperbolic.tanh_shrink(x), (jnp.square(hyperbolic.tanh(x)),)
 
 
 def tanh_shrink(x: Input) -> Array:

@@ -1,4 +1,4 @@
-"""Softmax and its logarithm. The backward pass keeps `x` and two numbers per row."""
+"""Softmax and its logarithm. The backward pass keeps one array and two numbers per row."""
 
 import functools
 from collections.abc import Sequence
@@ -9,58 +9,70 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.arrays import cast, keep_weak, with_rank, working_dtype
-from jaxops._core.autodiff import apply_rule
+from jaxops._core.autodiff import Backward, Forward, apply_rule
 from jaxops._core.checks import Input, as_array, as_axis, as_real, check_broadcasts_to, shape_of
-from jaxops._core.fusion import in_one_loop
+from jaxops._core.fusion import computed_once, in_one_loop
 from jaxops._core.normalizer import Axes, Normalizer, exponentials, row_peak, row_sum
 from jaxops._core.special import at_least
 
 
-def _probabilities(z: Array, axes: Axes) -> tuple[Array, Any]:
-    peak = row_peak(z, axes)
-    total = at_least(row_sum(exponentials(z, peak), axes), 1)  # It is 0 in a masked row.
-    return exponentials(z, peak) / total, (peak, total)
+def _masked(x: Array, where: Array | None, fill: float) -> Array:
+    x = cast(x, working_dtype(x.dtype))
+    return x if where is None else jnp.where(where, x, fill)
 
 
-def _pull_probabilities(z: Array, statistics: Any, cotangent: Array, axes: Axes) -> Array:
-    peak, total = statistics
-    p = exponentials(z, peak) / total
-    # Where `p` is near 1, subtracting the mean leaves only its rounding error, so do it twice.
-    centre = row_sum(p * cotangent, axes)
-    error = row_sum((cotangent - centre) * p, axes)
-    return p * ((cotangent - in_one_loop(centre)) - in_one_loop(error))
+def _softmax_rules(axes: Axes) -> tuple[Forward, Backward]:
+    def probabilities(x: Array, where: Array | None, peak: Array, total: Array) -> Array:
+        e = exponentials(_masked(x, where, -jnp.inf), peak)
+        # XLA would merge a division with that of `computed_once`. The mask holds beside a NaN too.
+        return _masked(e * (1 / at_least(total, 1)), where, 0)
+
+    def forward(wanted: Any, x: Array, where: Array | None) -> tuple[Array, Any]:
+        z = _masked(x, where, -jnp.inf)
+        peak = row_peak(z, axes)
+        total = row_sum(exponentials(z, peak), axes)  # It is 0 in a masked row.
+        p = probabilities(x, where, peak, total)
+        p = computed_once(p) if wanted[0] else p
+        # The next layer usually keeps the result anyway, but a rounded one is too coarse.
+        return cast(p, x.dtype), (p if p.dtype == x.dtype else x, where, peak, total)
+
+    def backward(_: Any, saved: Any, cotangent: Array) -> tuple[Array, None]:
+        p, where, _, total = saved
+        if p.dtype != total.dtype:
+            p = computed_once(probabilities(*saved))
+        cotangent = _masked(cotangent, where, 0)
+        # Where `p` is near 1, subtracting the mean leaves only its rounding error, so do it twice.
+        centre = row_sum(p * cotangent, axes)
+        error = row_sum((cotangent - centre) * p, axes)
+        gradient = p * ((cotangent - in_one_loop(centre)) - in_one_loop(error))
+        return jnp.where(total == 0, 0, _masked(gradient, where, 0)), None
+
+    return forward, backward
 
 
-def _log_probabilities(z: Array, axes: Axes) -> tuple[Array, Any]:
-    normalizer = Normalizer.of(z, axes, row_peak(z, axes))
-    return normalizer.log_probabilities(z), normalizer
+def _log_softmax_rules(axes: Axes) -> tuple[Forward, Backward]:
+    def forward(_: Any, x: Array, where: Array | None) -> tuple[Array, Any]:
+        z = _masked(x, where, -jnp.inf)
+        normalizer = Normalizer.of(z, axes, row_peak(z, axes))
+        y = _masked(normalizer.log_probabilities(z), where, -jnp.inf)
+        return cast(y, x.dtype), (x, where, normalizer)
 
+    def backward(_: Any, saved: Any, cotangent: Array) -> tuple[Array, None]:
+        x, where, normalizer = saved
+        e = exponentials(_masked(x, where, -jnp.inf), normalizer.peak)
+        gradient = normalizer.pull_log_softmax(e, _masked(cotangent, where, 0), axes)
+        empty = (normalizer.peak == -jnp.inf) & (normalizer.rest == 0)
+        return jnp.where(empty, 0, _masked(gradient, where, 0)), None
 
-def _pull_log_probabilities(z: Array, normalizer: Any, cotangent: Array, axes: Axes) -> Array:
-    return normalizer.pull_log_softmax(exponentials(z, normalizer.peak), cotangent, axes)
+    return forward, backward
 
 
 @functools.partial(jax.jit, static_argnames=("axes", "log"))
 def _softmax(x: Array, where: Array | None, axes: Axes, log: bool) -> Array:
-    def masked(x: Array, where: Array | None, fill: float) -> Array:
-        x = cast(x, working_dtype(x.dtype))
-        return x if where is None else jnp.where(where, x, fill)
-
-    def forward(_: Any, x: Array, where: Array | None) -> tuple[Array, Any]:
-        normalize = _log_probabilities if log else _probabilities
-        y, statistics = normalize(masked(x, where, -jnp.inf), axes)
-        y = masked(y, where, -jnp.inf if log else 0)  # Even in a row that holds a NaN.
-        return cast(y, x.dtype), (x, where, statistics)
-
-    def backward(_: Any, saved: Any, cotangent: Array) -> tuple[Array, None]:
-        x, where, statistics = saved
-        pull = _pull_log_probabilities if log else _pull_probabilities
-        gradient = pull(masked(x, where, -jnp.inf), statistics, masked(cotangent, where, 0), axes)
-        return jnp.where(statistics[0] == -jnp.inf, 0, masked(gradient, where, 0)), None
-
     x = jnp.asarray(x)
     where = None if where is None else with_rank(jnp.asarray(where), x.ndim)
-    return keep_weak(apply_rule(forward, backward, x, where), x)
+    rules = _log_softmax_rules(axes) if log else _softmax_rules(axes)
+    return keep_weak(apply_rule(*rules, x, where), x)
 
 
 def _check(x: Any, axis: int | Sequence[int] | None, where: Any) -> tuple[Any, Any, Axes]:

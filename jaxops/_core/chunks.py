@@ -13,15 +13,6 @@ from jaxops._core.primitives import opaque
 Carry = TypeVar("Carry")
 
 
-def visible_devices(*arrays: Any) -> int | None:
-    """How many devices the compiler may spread these arrays over, if a mesh tells."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-    for mesh in meshes:
-        if not mesh.empty:
-            return math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
-    return None
-
-
 class Grouping(NamedTuple):
     """Views the leading axes of an array as `[*groups, rows]`, where no group straddles a shard.
 

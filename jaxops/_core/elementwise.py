@@ -9,7 +9,7 @@ the compiler removes whatever a pass does not use.
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -34,11 +34,25 @@ class Step(NamedTuple):
 
 Declared = tuple[Array, Sequence[Any]]  # Each partial is an array, a Step or None.
 Declaration = Callable[..., Declared]
+_Arguments = ParamSpec("_Arguments")
 
 
 def elementwise(**domains: Domain) -> Callable[[Declaration], "Elementwise"]:
     """Declares an operator. The arguments named in `domains` are its parameters, and come last."""
     return lambda declaration: Elementwise(declaration, domains)
+
+
+def defaults_compiled_in(function: Callable[_Arguments, Array]) -> Callable[_Arguments, Array]:
+    """Spares an eager `function(x)` from sending each default parameter to the device."""
+    compiled = jax.jit(function)
+
+    @functools.wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Array:
+        if len(args) != 1 or kwargs or isinstance(args[0], jax.core.Tracer):
+            return function(*args, **kwargs)
+        return compiled(as_real("x", args[0]))
+
+    return call
 
 
 class Elementwise:
@@ -95,7 +109,7 @@ class Elementwise:
         wide = working_dtype(dtype)
         operands = [cast(x, wide) if is_floating(x.dtype) else x for x in operands]
         valid: Any = True
-        for domain, operand in zip(self._domains, operands, strict=False):
+        for domain, operand in zip(self._domains, operands, strict=True):
             if domain is not None:
                 valid = valid & domain.contains(operand)
         return *self.declaration(*operands), nan_unless(valid, wide)

@@ -16,7 +16,7 @@ def _divide_by_one(x: Array) -> Array:
     if x.dtype == bool:
         return _divide_by_one(x.astype(np.uint8)) != 0
     bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
-    return lax.bitcast_convert_type(lax.div(bits, (bits & 1) | 1), x.dtype)
+    return lax.div(x, ((bits & 1) | 1).astype(x.dtype))
 
 
 # A sum that follows would pull the formula's last steps into a library kernel, and each of their
@@ -27,6 +27,7 @@ in_one_loop = unary_primitive(
 
 # XLA repeats what it takes for cheap at each use, even 20 rounds of Threefry, but never a division.
 # LLVM then sees that the divisor is 1. `optimization_barrier` does this only in the newest XLA.
+# The result must have several uses: a lone sum would take the division into its library kernel.
 computed_once = unary_primitive(
     "computed_once", native=lambda x: x, cpu=_divide_by_one, derivative=jnp.ones_like
 )

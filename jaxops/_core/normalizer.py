@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.fusion import in_one_loop
-from jaxops._core.special import at_most
+from jaxops._core.fusion import computed_once, in_one_loop
+from jaxops._core.special import at_most, exp_nonpositive
 
 Axes = tuple[int, ...]
 
@@ -16,7 +16,10 @@ def row_sum(x: Array, axes: Axes) -> Array:
 
 
 def row_peak(x: Array, axes: Axes) -> Array:
-    """The largest entry. Any shift gives the same softmax, so it needs no derivative."""
+    """The largest entry. Any shift gives the same softmax, so it needs no derivative.
+
+    It cannot tell whether the row holds a NaN: JAX 0.10 on a CPU skips those in a large array.
+    """
     return jnp.max(lax.stop_gradient(x), axes, keepdims=True, initial=-jnp.inf)
 
 
@@ -27,8 +30,8 @@ def centred(x: Array, peak: Array) -> Array:
 
 
 def exponentials(x: Array, peak: Array) -> Array:
-    # XLA stores its own `exp` for the several passes over a row; a polynomial it would repeat.
-    return jnp.exp(centred(x, peak))
+    """`exp(x - peak)`, stored for the several passes over a row."""
+    return computed_once(exp_nonpositive(centred(x, peak)))
 
 
 class Normalizer(NamedTuple):

@@ -55,22 +55,41 @@ def call_primitive(name: str, evaluate: Callable[..., list[Array]]) -> Primitive
     return primitive
 
 
-def opaque(f: Callable[..., Any], *args: Any) -> Any:
-    """`f(*args)` as one step that partial evaluation cannot split."""
+def opaque(f: Callable[..., Any], *args: Any, on_cpu: Callable[..., Any] | None = None) -> Any:
+    """`f(*args)` as one step that partial evaluation cannot split.
+
+    `on_cpu` gives the same results faster there. It is never differentiated, and closes over no
+    tracer.
+    """
     traced, results = jax.make_jaxpr(f, return_shape=True)(*args)
     jaxpr, count = traced.jaxpr, len(traced.consts)
+    tree = jax.tree.structure(args)
+
+    def run(*xs: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(jaxpr, xs[:count], *xs[count:])
+
+    def run_on_cpu(*xs: Array) -> list[Array]:
+        if on_cpu is None:
+            return run(*xs)
+        return jax.tree.leaves(on_cpu(*jax.tree.unflatten(tree, xs[count:])))
+
     leaves = _opaque_p.bind(
         *traced.consts,
         *jax.tree.leaves(args),
-        run=lambda *xs: jax.core.eval_jaxpr(jaxpr, xs[:count], *xs[count:]),
+        run=run,
+        on_cpu=run_on_cpu,
         types=tuple(traced.out_avals),
     )
     return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
 
-def _batch_opaque(args: Any, dims: Any, *, run: Any, types: Any) -> Any:
-    return opaque(jax.vmap(run, tuple(dims)), *args), [0] * len(types)
+def _batch_opaque(args: Any, dims: Any, *, run: Any, on_cpu: Any, types: Any) -> Any:
+    run, on_cpu = (jax.vmap(f, tuple(dims)) for f in (run, on_cpu))
+    return opaque(run, *args, on_cpu=on_cpu), [0] * len(types)
 
 
 _opaque_p = call_primitive("opaque", lambda *args, run, **_: run(*args))
 batching.primitive_batchers[_opaque_p] = _batch_opaque
+mlir.register_lowering(
+    _opaque_p, mlir.lower_fun(lambda *args, on_cpu, **_: on_cpu(*args), True), "cpu"
+)

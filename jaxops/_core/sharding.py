@@ -1,5 +1,6 @@
 """Helpers that make one piece of code serve automatic, explicit and manual mesh axes."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,15 @@ def explicit_sharding(x: Any, axes: Sequence[int | None]) -> NamedSharding | Non
         return None
     spec = (None if axis is None else sharding.spec[axis] for axis in axes)
     return NamedSharding(sharding.mesh, PartitionSpec(*spec))
+
+
+def visible_devices(*arrays: Any) -> int | None:
+    """How many devices the compiler may spread these arrays over, if a mesh tells."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    for mesh in meshes:
+        if not mesh.empty:
+            return math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+    return None
 
 
 def with_auto_axes(f: Callable[..., Array], *args: Any, result_axes: Sequence[int]) -> Array:

@@ -15,18 +15,15 @@ from jax import Array, lax
 
 from jaxops._core.primitives import Unary, unary_primitive
 
-_EXPM1 = (0.0013882518, 0.008366538, 0.0416672, 0.16666543, 0.49999997)
+EXPM1 = (0.0013882518, 0.008366538, 0.0416672, 0.16666543, 0.49999997)
 _LOG1P = (
     *(0.0053648227, -0.030065786, 0.07920452, -0.13753802),
     *(0.19153655, -0.24857163, 0.33321324, -0.49999648),
 )
-_TAIL_NUMERATOR = (0.00404745, 0.040183753, 0.18192299, 0.43655673, 0.5)
-_TAIL_DENOMINATOR = (0.0101453215, 0.10073268, 0.46600014, 1.197106, 1.6709983, 1.0)
-_PDF_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 _ROUNDER = np.float32(1.5 * 2**23 + 127)  # Adding it leaves a biased exponent in the low bits.
 
 
-def _special(name: str, *, native: Unary, cpu_float32: Unary, derivative: Unary) -> Unary:
+def special_function(name: str, *, native: Unary, cpu_float32: Unary, derivative: Unary) -> Unary:
     def cpu(x: Array) -> Array:
         return cpu_float32(x) if x.dtype == np.float32 else native(x)
 
@@ -63,14 +60,20 @@ def _bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
 
 
-def _split_exp(x: Array) -> tuple[Array, Array]:
-    """`2**n` and `expm1(r)` for `x = n * log(2) + r <= 0`. At -88 the power's bits are all 0."""
-    x = at_least(x, -88.0)
-    bits = _bits(x * (1 / math.log(2)) + _ROUNDER)
+def nearest_power_of_two(exponent: Array) -> tuple[Array, Array]:
+    """The integer `n` nearest to a float32 from -127 to 127, and `2**n`, which is 0 at -127."""
+    bits = _bits(exponent + _ROUNDER)
     # In integers, because XLA would cancel a float subtraction against the addition above.
-    n = (bits - (_ROUNDER.view(np.int32))).astype(np.float32)
+    n = (bits - _ROUNDER.view(np.int32)).astype(np.float32)
+    return n, lax.bitcast_convert_type(bits << 23, np.float32)
+
+
+def _split_exp(x: Array) -> tuple[Array, Array]:
+    """`2**n` and `expm1(r)` for `x = n * log(2) + r <= 0`."""
+    x = at_least(x, -88.0)
+    n, power = nearest_power_of_two(x * (1 / math.log(2)))
     r = x - n * math.log(2)  # Its error grows with `x`, but no faster than exp's condition number.
-    return lax.bitcast_convert_type(bits << 23, np.float32), r + r * r * polynomial(r, _EXPM1)
+    return power, r + r * r * polynomial(r, EXPM1)
 
 
 def _exp(x: Array) -> Array:
@@ -81,38 +84,6 @@ def _exp(x: Array) -> Array:
 def _expm1(x: Array) -> Array:
     power, rest = _split_exp(x)
     return power * rest + (power - 1)
-
-
-def _tanh(x: Array) -> Array:
-    m = expm1_nonpositive(-2 * jnp.abs(x))
-    return jnp.copysign(m / (2 + m), x)
-
-
-def _normal_tail(x: Array) -> tuple[Array, Array, Array, Array]:
-    """`a = |x|`, `e = exp(-a**2 / 2)`, `p` and `q`, such that `Phi(-a) = e * p / q`."""
-    a = at_most(jnp.abs(x), 14.0)
-    return a, _exp(-0.5 * (a * a)), polynomial(a, _TAIL_NUMERATOR), polynomial(a, _TAIL_DENOMINATOR)
-
-
-def _gelu(x: Array) -> Array:
-    a, e, _, q = _normal_tail(x)
-    a_times_p = (a * a) * polynomial(a, _TAIL_NUMERATOR[:-1]) + 0.5 * a  # One rounding, not two.
-    return at_least(x, 0.0) - e * a_times_p / q
-
-
-def _gelu_slope(x: Array) -> Array:
-    a, e, p, q = _normal_tail(x)
-    left = x < 0
-    return (~left).astype(x.dtype) + jnp.where(left, e, -e) * (p - _PDF_AT_ZERO * a * q) / q
-
-
-def _normal_cdf(x: Array) -> Array:
-    return 0.5 * lax.erfc(x * -math.sqrt(0.5))
-
-
-def _times_normal_pdf(factor: Unary, x: Array) -> Array:
-    x = at_least(at_most(x, 40.0), -40.0)  # The density is 0 beyond, in float64 too.
-    return _PDF_AT_ZERO * factor(x) * exp_nonpositive(-0.5 * (x * x))
 
 
 def decay(x: Array) -> Array:
@@ -130,31 +101,15 @@ def sigmoid_slope(x: Array) -> Array:
     return e / ((1 + e) * (1 + e))
 
 
-exp_nonpositive: Unary = _special(
+exp_nonpositive: Unary = special_function(
     "exp", native=jnp.exp, cpu_float32=_exp, derivative=lambda x: exp_nonpositive(x)
 )
-expm1_nonpositive = _special(
+expm1_nonpositive = special_function(
     "expm1", native=jnp.expm1, cpu_float32=_expm1, derivative=exp_nonpositive
 )
-log1p_unit_interval = _special(
+log1p_unit_interval = special_function(
     "log1p",
     native=jnp.log1p,
     cpu_float32=lambda x: x + x * x * polynomial(x, _LOG1P),
     derivative=lambda x: 1 / (1 + x),
-)
-# XLA's own tanh is up to 7 ulp off.
-tanh = _special(
-    "tanh", native=_tanh, cpu_float32=_tanh, derivative=lambda x: 4 * sigmoid_slope(2 * x)
-)
-gelu = _special(
-    "gelu",
-    native=lambda x: faded(_normal_cdf(x), x),
-    cpu_float32=_gelu,
-    derivative=lambda x: gelu_slope(x),
-)
-gelu_slope: Unary = _special(
-    "gelu_slope",
-    native=lambda x: _normal_cdf(x) + _times_normal_pdf(lambda x: x, x),
-    cpu_float32=_gelu_slope,
-    derivative=lambda x: _times_normal_pdf(lambda x: 2 - x * x, x),
 )

@@ -79,7 +79,7 @@ def cross_entropy(
     Here `p` is the softmax of the logits `z`, `q` the smoothed target, `w` the class weights and
     `s` the sample's weight. A `-inf` logit is a masked class: with no target mass on it, it costs
     nothing and its gradient is 0. A tiny loss keeps its relative accuracy. Masked samples and bad
-    labels behave as in `nll_loss`. The backward pass keeps the logits and a few numbers per row.
+    labels behave as in `nll_loss`. The backward pass keeps no large array but the logits.
 
     Args:
         logits: Unnormalised scores. Half precision gives a float32 loss.

@@ -17,8 +17,8 @@ from jax.lax import PrecisionLike
 from jaxops._core.arrays import cast, with_rank, working_dtype
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import Input, as_int, as_real, shape_of
-from jaxops._core.chunks import Chunk, Grouping, fold_chunks, visible_devices
-from jaxops._core.sharding import with_auto_axes
+from jaxops._core.chunks import Chunk, Grouping, fold_chunks
+from jaxops._core.sharding import visible_devices, with_auto_axes
 from jaxops._losses.logits import Options, check_options, sample_losses
 from jaxops._losses.samples import (
     Reduction,
@@ -83,12 +83,13 @@ def _sweep(head: _Head, wanted: _Head, cotangent: Array | None, plan: _Plan) -> 
         logits = jnp.matmul(x, head.kernel, precision=plan.precision, preferred_element_type=dtype)
         if head.bias is not None:
             logits += with_rank(cast(head.bias, dtype), logits.ndim)
-        loss = functools.partial(sample_losses, axis=axis + 1, in_loop=True)
-        part, pull = jax.vjp(loss, logits, samples, head.class_weights, head.options)
-        losses = chunk.add(losses, part, axis)
+        loss = functools.partial(sample_losses, axis=axis + 1)
+        arguments = (logits, samples, head.class_weights, head.options)
         if not any(flags):
-            return losses, totals
+            return chunk.add(losses, loss(*arguments), axis), totals
 
+        part, pull = jax.vjp(loss, *arguments)
+        losses = chunk.add(losses, part, axis)
         upstream = jnp.ones_like(part) if cotangent is None else chunk.take(cotangent, axis)
         d_logits, d_samples, *d_shared = pull(chunk.only_fresh(upstream, axis))
         d_x, d_kernel, d_bias = totals.x, totals.kernel, totals.bias

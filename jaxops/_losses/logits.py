@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core import special
-from jaxops._core.arrays import cast, weighted, working_dtype
+from jaxops._core import hyperbolic, special
+from jaxops._core.arrays import cast, scaled, weighted, working_dtype
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import NONNEGATIVE, POSITIVE, UNIT_INTERVAL, as_scalar, nan_unless
+from jaxops._core.fusion import computed_once, in_one_loop
 from jaxops._core.normalizer import Normalizer, centred, exponentials, row_peak, row_sum
-from jaxops._losses.samples import Samples, is_labelled, pick
+from jaxops._core.primitives import opaque
+from jaxops._losses.samples import Samples, class_indices, pick
 
 
 class Options(NamedTuple):
@@ -38,16 +40,20 @@ def check_options(label_smoothing: Any, z_loss: Any, softcap: Any) -> Options:
     )
 
 
-def capped(logits: Array, softcap: Array | None, unusable: Array | None = None) -> Array:
-    """The logits in the working dtype, under `softcap` if given, and 0 in `unusable` rows."""
+def capped(logits: Array, softcap: Array | None) -> Array:
+    """The logits in the working dtype, under `softcap` if given."""
     z = cast(logits, working_dtype(logits.dtype))
-    if unusable is not None:
-        z = jnp.where(unusable, 0, z)
     if softcap is None:
         return z
     infinite = jnp.isinf(z)
-    bounded = softcap * special.tanh(jnp.where(infinite, 0, z) / softcap)
+    bounded = softcap * hyperbolic.tanh(jnp.where(infinite, 0, z) / softcap)
     return jnp.where(infinite, jnp.where(z > 0, softcap, -jnp.inf), bounded)
+
+
+def _usable(logits: Array, masked: Array, stand_in: float = -jnp.inf) -> Array:
+    """The logits in the working dtype, less any NaN in `masked` rows, which 0 would not hide."""
+    z = cast(logits, working_dtype(logits.dtype))
+    return jnp.where(masked & jnp.isnan(z), stand_in, z)
 
 
 class _Terms(NamedTuple):
@@ -58,64 +64,95 @@ class _Terms(NamedTuple):
     log_total: Any
 
 
+def _rival_exponentials(z: Array, peak: Array, at_label: Array) -> Array:
+    """Leaving the label out keeps a tiny loss and its gradient accurate."""
+    return jnp.where(at_label, 0, special.exp_nonpositive(centred(z, peak)))
+
+
+def _second_use(others: Array, labels: Array, axis: int) -> Array:
+    """Zeros. `computed_once` needs two uses, and the backward pass may be in another program."""
+    own = pick(others, labels, axis)
+    return lax.platform_dependent(own, cpu=lambda own: own, default=jnp.zeros_like)
+
+
+def _worth_streaming(logits: Array, axis: int) -> bool:
+    """Whether a copy of the logits would outgrow the cache, and floats can count the classes."""
+    if not isinstance(logits.size, int) or logits.dtype != working_dtype(logits.dtype):
+        return False
+    return logits.size > 2**22 and logits.shape[axis] <= 2**24
+
+
+def _stream_rivals(logits: Array, peak: Array, labels: Array, masked: Array, axis: int) -> Array:
+    """The sum of `_rival_exponentials`, without storing them."""
+
+    def plain(logits: Array, peak: Array, labels: Array, masked: Array) -> Array:
+        at_label = class_indices(logits.shape, axis) == labels
+        return row_sum(_rival_exponentials(_usable(logits, masked), peak, at_label), (axis,))
+
+    def streamed(logits: Array, peak: Array, labels: Array, _: Array) -> Array:
+        # XLA's library sums this as it goes. A `where` it would store, and a `minimum` of the
+        # logits may drop a NaN. In a row that holds +inf, each of those counts 1 and the rest 0.
+        largest = jnp.finfo(peak.dtype).max
+        distance = cast(class_indices(logits.shape, axis), peak.dtype) - cast(labels, peak.dtype)
+        inverse = jnp.exp(jnp.clip(peak, -largest, largest) - logits)
+        inverse += cast(peak > largest, peak.dtype)
+        return in_one_loop(row_sum(jnp.minimum(jnp.abs(distance), 1) / inverse, (axis,)))
+
+    return opaque(plain, logits, peak, labels, masked, on_cpu=streamed)
+
+
 def _terms(
-    logits: Array,
-    softcap: Any,
-    labels: Any,
-    mass: Any,
-    masked: Array,
-    axis: int,
-    z_loss: bool,
-    in_loop: bool,
+    logits: Array, softcap: Any, labels: Any, mass: Any, masked: Array, axis: int, z_loss: bool
 ) -> _Terms:
-    """Every operand but `softcap` has the rank of `logits`. A masked row with a NaN gives zeros."""
+    """Every operand but `softcap` has the rank of `logits`."""
     axes = (axis,)
 
-    def rival_exponentials(z: Array, peak: Array, labels: Array) -> Array:
-        """Leaving the label out keeps a tiny loss and its gradient accurate."""
-        return jnp.where(is_labelled(labels, z.shape, axis, in_loop), 0, exponentials(z, peak))
-
-    def forward(_: Any, logits: Array, softcap: Any, labels: Any, mass: Any, masked: Array) -> Any:
-        peak = row_peak(cast(logits, working_dtype(logits.dtype)), axes)
-        unusable = masked & jnp.isnan(peak)
-        z = capped(logits, softcap, unusable)
-        peak = lax.stop_gradient(capped(peak, softcap, unusable))
+    def forward(
+        wanted: Any, logits: Array, softcap: Any, labels: Any, mass: Any, masked: Array
+    ) -> Any:
+        z = capped(_usable(logits, masked), softcap)
+        peak = row_peak(cast(logits, z.dtype), axes)
+        peak = lax.stop_gradient(capped(_usable(peak, masked, jnp.inf), softcap))
         labelled = spread = log_total = own = None
         if labels is None:
             normalizer = Normalizer.of(z, axes, peak)
         else:
-            entry = capped(pick(logits, labels, axis), softcap, unusable)
-            rivals = row_sum(rival_exponentials(z, peak, labels), axes)
+            entry = capped(_usable(pick(logits, labels, axis), masked), softcap)
+            classes = class_indices(z.shape, axis)
+            if not wanted[0] and softcap is None and _worth_streaming(logits, axis):
+                rivals = _stream_rivals(logits, peak, labels, masked, axis)
+            else:
+                others = computed_once(_rival_exponentials(z, peak, classes == labels))
+                rivals = row_sum(others, axes) + _second_use(others, labels, axis)
             rest = rivals + special.expm1_nonpositive(centred(entry, peak))
             normalizer = Normalizer(peak, special.at_least(rest, 0))  # It is -1 if all are -inf.
             labelled = -normalizer.log_probabilities(entry)
-            own = (exponentials(entry, peak), rivals)
+            # With indices of its own, the backward pass would not share `others` inside a loop.
+            own = (classes, special.exp_nonpositive(centred(entry, peak)), rivals)
         if mass is not None:
             spread = -row_sum(weighted(mass, normalizer.log_probabilities(z)), axes)
         if z_loss:
             log_total = peak + jnp.log1p(normalizer.rest)
-        terms = jax.tree.map(
-            lambda t: jnp.where(unusable, 0, t), _Terms(labelled, spread, log_total)
-        )
-        return terms, (logits, softcap, labels, mass, unusable, normalizer, own)
+        terms = _Terms(labelled, spread, log_total)
+        return terms, (logits, softcap, labels, mass, masked, normalizer, own)
 
-    def backward(wanted: Any, saved: Any, cotangents: _Terms) -> tuple[Any, ...]:
-        logits, softcap, labels, mass, unusable, normalizer, own = saved
-        g = jax.tree.map(lambda t: jnp.where(unusable, 0, t), cotangents)
-        z, pull = jax.vjp(functools.partial(capped, unusable=unusable), logits, softcap)
+    def backward(wanted: Any, saved: Any, g: _Terms) -> tuple[Any, ...]:
+        logits, softcap, labels, mass, masked, normalizer, own = saved
+        z, pull = jax.vjp(capped, _usable(logits, masked), softcap)
         parts, d_mass, total = [], None, 1 + normalizer.rest
         if labels is None:
             e = exponentials(z, normalizer.peak)
         else:
-            at_label, (entry, rivals) = is_labelled(labels, z.shape, axis, in_loop), own
-            others = rival_exponentials(z, normalizer.peak, labels)
+            classes, entry, rivals = own
+            at_label = classes == labels
+            others = computed_once(_rival_exponentials(z, normalizer.peak, at_label))
             e = jnp.where(at_label, entry, others)
             parts.append(g.labelled / total * jnp.where(at_label, -rivals, others))
         if mass is not None:
             parts.append(g.spread * normalizer.pull_log_softmax(e, -mass, axes))
             if wanted[3]:
                 log_p = normalizer.log_probabilities(z)
-                d_mass = g.spread * jnp.where((mass == 0) & jnp.isinf(log_p), 0, -log_p)
+                d_mass = scaled(g.spread, jnp.where((mass == 0) & jnp.isinf(log_p), 0, -log_p))
         if z_loss:
             parts.append(g.log_total / total * e)
         return *pull(functools.reduce(jnp.add, parts)), None, d_mass, None
@@ -131,7 +168,6 @@ def sample_losses(
     options: Options,
     axis: int,
     soft_targets: Array | None = None,
-    in_loop: bool = False,
 ) -> Array:
     """Each sample's loss, times its factor."""
     dtype, classes = working_dtype(logits.dtype), logits.shape[axis]
@@ -159,16 +195,23 @@ def sample_losses(
     if mass is not None and class_weights is not None:
         mass = mass * cast(class_weights, dtype).reshape(along_classes)
 
+    # A masked row with a NaN has no loss for its weight's gradient. The compiler drops the search
+    # unless that gradient is wanted.
+    spoilt = masked & jnp.any(jnp.isnan(logits), axis)
+
+    def guarded(share: Array) -> Array:
+        return jnp.where(spoilt, lax.stop_gradient(share), share)
+
     masked = jnp.expand_dims(masked, axis)
-    terms = _terms(logits, softcap, labels, mass, masked, axis, z_loss is not None, in_loop)
+    terms = _terms(logits, softcap, labels, mass, masked, axis, z_loss is not None)
     losses = []
     if labels is not None:
         share = weight if smoothing is None else weight * (1 - smoothing)
-        losses.append(weighted(share, terms.labelled))
+        losses.append(weighted(guarded(share), terms.labelled))
     if mass is not None:
-        losses.append(weighted(spread_weight, terms.spread))
+        losses.append(weighted(guarded(spread_weight), terms.spread))
     if z_loss is not None:
-        share = weight * z_loss
+        share = guarded(weight * z_loss)
         log_total = jnp.where((share == 0) & ~jnp.isfinite(terms.log_total), 0, terms.log_total)
         losses.append(share * log_total * log_total)
     return functools.reduce(jnp.add, losses)

@@ -17,7 +17,7 @@ from jaxops._losses.samples import (
     Reduction,
     Targets,
     check_targets,
-    is_labelled,
+    class_indices,
     pick,
     reduce,
     unmasked,
@@ -54,11 +54,8 @@ def _sample_losses(x: Array, labels: Array, masked: Array, axis: int, log_probs:
         labels, slope = saved
         gradient = computed_once(cast(cotangent * slope, dtype))
         elsewhere = computed_once(jnp.where(labels < 0, gradient, 0))  # A bad label spoils its row.
-        return (
-            jnp.where(is_labelled(computed_once(labels), shape, axis), gradient, elsewhere),
-            None,
-            None,
-        )
+        at_label = class_indices(shape, axis) == computed_once(labels)
+        return jnp.where(at_label, gradient, elsewhere), None, None
 
     labels, masked = jnp.expand_dims(labels, axis), jnp.expand_dims(masked, axis)
     return jnp.squeeze(apply_rule(forward, backward, x, labels, masked), axis)

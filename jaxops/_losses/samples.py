@@ -188,13 +188,10 @@ def reduce(losses: Array, divisor: Array | None, reduction: Reduction) -> Array:
     return jnp.sum(losses) if divisor is None else jnp.sum(losses) / divisor
 
 
-def is_labelled(labels: Array, shape: tuple[int, ...], axis: int, in_loop: bool = False) -> Array:
-    """True at each sample's label. `labels` has size 1 along `axis`."""
+def class_indices(shape: tuple[int, ...], axis: int) -> Array:
+    """0, 1, 2, ... along `axis`. They are stored, since a fused iota counts slowly, in 64 bits."""
     along_axis = [size if i == axis else 1 for i, size in enumerate(shape)]
-    classes = lax.broadcasted_iota(labels.dtype, along_axis, axis)
-    # A fused iota counts in 64 bits, which is slow. But XLA hoists a stored one out of a loop once
-    # per use, and the forward and backward passes then no longer share their exponentials.
-    return (classes if in_loop else computed_once(classes)) == labels
+    return computed_once(lax.broadcasted_iota(np.int32, along_axis, axis))
 
 
 def pick(x: Array, labels: Array, axis: int) -> Array:
