@@ -40,6 +40,10 @@ def test_the_whole_range(row, dtype, count):
     check_bounds(row, np.append(sweep(row, dtype, count), dtype("nan")), (4, 12))
 
 
+def test_the_exact_gelu_where_xla_is_coarse_in_float64():
+    check_bounds(BY_LABEL["gelu(approximate=False)"], np.linspace(-1.6, 0.4, 600), (4, 12))
+
+
 @pytest.mark.parametrize(
     ("name", "parameter", "value"),
     [

@@ -51,8 +51,21 @@ def _gelu_slope(x: Array) -> Array:
     return (~left).astype(x.dtype) + jnp.where(left, e, -e) * (p - _PDF_AT_ZERO * a * q) / q
 
 
+def _cdf_series_at_minus_one() -> list[float]:
+    """Taylor's coefficients, highest power first. The derivatives are Hermite polynomials."""
+    derivatives = [0.15865525393145705, 0.24197072451914334]
+    for order in range(31):
+        derivatives.append(derivatives[-1] - order * derivatives[-2])
+    return [d / math.factorial(order) for order, d in enumerate(derivatives)][::-1]
+
+
 def _normal_cdf(x: Array) -> Array:
-    return 0.5 * lax.erfc(x * -math.sqrt(0.5))
+    cdf = 0.5 * lax.erfc(x * -math.sqrt(0.5))
+    if x.dtype != np.float64:
+        return cdf
+    # In the middle, XLA's float64 `erfc` is up to 7 ulp off.
+    tail = polynomial(1 - jnp.abs(x), _cdf_series_at_minus_one())
+    return jnp.where(jnp.abs(x) < 1.5, jnp.where(x < 0, tail, 1 - tail), cdf)
 
 
 def _times_normal_pdf(factor: Unary, x: Array) -> Array:
