@@ -81,17 +81,20 @@ def in_torch(function, inputs, constants, gradient):
     return Contender(run, spins=True)
 
 
+def _seconds(run):
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
 def race(contenders, rounds):
-    """Each contender's facts, and its seconds per call in its best round.
+    """Each contender's facts, and the seconds that the fastest tenth of its calls stay under.
 
     Other work on the machine only ever adds time. Every round takes a new random order.
     """
 
     def sample(contender, calls):
-        start = time.perf_counter()
-        for _ in range(calls):
-            contender.run()
-        seconds = (time.perf_counter() - start) / calls
+        seconds = [_seconds(contender.run) for _ in range(calls)]
         if contender.spins:
             time.sleep(SETTLE_SECONDS)
         return seconds
@@ -99,11 +102,11 @@ def race(contenders, rounds):
     running = {name: contender for name, contender in contenders.items() if contender.run}
     calls = {}
     for name, contender in running.items():
-        first = sample(contender, 1)
-        calls[name] = 1 if first > 0.5 else int(SAMPLE_SECONDS / sample(contender, 2)) + 1
+        (first,) = sample(contender, 1)
+        calls[name] = 1 if first > 0.5 else int(SAMPLE_SECONDS / min(sample(contender, 2))) + 1
     samples = {name: [] for name in running}
     for _ in range(rounds):
         for name in random.sample(list(running), len(running)):
-            samples[name].append(sample(running[name], calls[name]))
-    timed = {name: {"seconds": min(times)} for name, times in samples.items()}
+            samples[name] += sample(running[name], calls[name])
+    timed = {name: {"seconds": sorted(times)[len(times) // 10]} for name, times in samples.items()}
     return {name: contender.facts | timed.get(name, {}) for name, contender in contenders.items()}
