@@ -43,7 +43,8 @@ def compiled(function, *arguments):
 
 @functools.cache
 def _cotangent(shape, dtype):
-    return np.asarray(np.random.default_rng(1).uniform(0.5, 1, shape)).astype(dtype)
+    """One buffer for all contenders, since its alignment affects the time."""
+    return jax.device_put(np.asarray(np.random.default_rng(1).uniform(0.5, 1, shape)).astype(dtype))
 
 
 def in_jax(function, inputs, constants, gradient):
@@ -56,7 +57,7 @@ def in_jax(function, inputs, constants, gradient):
         return y, pull(cotangent if y.ndim else jax.numpy.ones_like(y))
 
     y = jax.eval_shape(function, *inputs, *constants)
-    contender = compiled(both, inputs, constants, jax.device_put(_cotangent(y.shape, y.dtype)))
+    contender = compiled(both, inputs, constants, _cotangent(y.shape, y.dtype))
     contender.facts["saved_bytes"] = saved_bytes(function, *inputs, constants=constants)
     return contender
 
@@ -72,7 +73,7 @@ def in_torch(function, inputs, constants, gradient):
     inputs = [as_tensor(x).requires_grad_(gradient) for x in inputs]
     constants = [as_tensor(x) for x in constants]
     y = function(*inputs, *constants)
-    cotangent = torch.tensor(_cotangent(y.shape, np.float32)).to(y.dtype) if y.ndim else None
+    cotangent = as_tensor(_cotangent(y.shape, np.float32)).to(y.dtype) if y.ndim else None
 
     def run():
         y = function(*inputs, *constants)

@@ -52,6 +52,14 @@ def fit_normal_tail():
     fit_ratio("_TAIL", a, erfcx(a / np.sqrt(2)) / 2, 0.5, (4, 5))
 
 
+def fit_power_of_two():
+    """2**r = 1 + r * p(r)"""
+    r = nodes(-0.5, 0.5)
+    fit, error = minimax(np.vander(r, 5), np.expm1(r * np.log(2)) / r, np.abs(r) / 2**r)
+    report("_EXP2M1", fit)
+    print(f"# relative error {error:.1e}")
+
+
 def fit_tanh():
     """tanh(a) = n / (n + d**2) with n = a + a**2 * p(a), from n = sinh(a) and d = exp(-a / 2)"""
     a = nodes(0, 9.1)
@@ -92,9 +100,10 @@ def fit_tanh_shrink():
 
 
 if __name__ == "__main__":
-    fit_after_linear_term("EXPM1", np.expm1, nodes(-0.3467, 0.3467), 4)
+    fit_after_linear_term("_EXPM1", np.expm1, nodes(-0.3467, 0.3467), 4)
     fit_after_linear_term("_LOG1P", np.log1p, nodes(0, 1), 7)
     fit_normal_tail()
+    fit_power_of_two()
     fit_tanh()
     fit_cosh()
     fit_tanh_shrink()

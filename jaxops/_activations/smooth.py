@@ -144,9 +144,8 @@ def _gelu(x: Array) -> Declared:
 @elementwise()
 def _tanh_gelu(x: Array) -> Declared:
     a, e, growth = gelus.tanh_gelu_parts(x)
-    left = x < 0
-    bend = jnp.where(left, e, -e) * (1 + e - growth) / ((1 + e) * (1 + e))
-    return special.at_least(x, 0.0) - a * e / (1 + e), ((~left).astype(x.dtype) + bend,)
+    slope = jnp.where(x < 0, e * (1 + e - growth), 1 + e + growth * e) / ((1 + e) * (1 + e))
+    return special.at_least(x, 0.0) - a * e / (1 + e), (slope,)
 
 
 def choose_gelu(approximate: bool, tanh_form: Elementwise, exact: Elementwise) -> Elementwise:

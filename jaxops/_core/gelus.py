@@ -8,7 +8,6 @@ from jax import Array, lax
 
 from jaxops._core.primitives import Unary
 from jaxops._core.special import (
-    EXPM1,
     at_least,
     at_most,
     exp_nonpositive,
@@ -25,7 +24,7 @@ _PDF_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 # The tanh form is x * sigmoid(_LINEAR * x + _CUBIC * x**3), which does not cancel in the tail.
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
-_EXP2M1 = [c * math.log(2) ** (6 - i) for i, c in enumerate((*EXPM1, 1))]
+_EXP2M1 = (0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147)
 
 
 def _normal_tail(x: Array) -> tuple[Array, Array, Array, Array]:

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxops._core.primitives import Unary, unary_primitive
 
-EXPM1 = (0.0013882518, 0.008366538, 0.0416672, 0.16666543, 0.49999997)
+_EXPM1 = (0.0013882518, 0.008366538, 0.0416672, 0.16666543, 0.49999997)
 _LOG1P = (
     *(0.0053648227, -0.030065786, 0.07920452, -0.13753802),
     *(0.19153655, -0.24857163, 0.33321324, -0.49999648),
@@ -73,7 +73,7 @@ def _split_exp(x: Array) -> tuple[Array, Array]:
     x = at_least(x, -88.0)
     n, power = nearest_power_of_two(x * (1 / math.log(2)))
     r = x - n * math.log(2)  # Its error grows with `x`, but no faster than exp's condition number.
-    return power, r + r * r * polynomial(r, EXPM1)
+    return power, r + r * r * polynomial(r, _EXPM1)
 
 
 def _exp(x: Array) -> Array:
