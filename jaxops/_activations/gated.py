@@ -11,7 +11,7 @@ from jaxops._core.arrays import scaled
 from jaxops._core.checks import FINITE, Input, as_axis, as_real, shape_of
 from jaxops._core.elementwise import Declared, elementwise
 from jaxops._core.gelus import tanh_gelu_parts
-from jaxops._core.sharding import visible_devices
+from jaxops._core.sharding import explicit_sharding, visible_devices
 from jaxops._core.special import decay
 
 
@@ -42,8 +42,8 @@ def _halves(x: Array, axis: int) -> list[Array]:
         paired = x.reshape(*x.shape[:axis], 2, x.shape[axis] // 2, *x.shape[axis + 1 :])
         return list(jnp.unstack(paired, axis=axis))
 
-    if visible_devices(x) not in (None, 1):  # The reshape would move a sharded axis.
-        return split(x)
+    if explicit_sharding(x, [axis]) or visible_devices(x) not in (None, 1):
+        return split(x)  # The reshape would move a sharded axis.
     # The gradient joins the halves. XLA's CPU compiler fuses that along any axis but the last.
     return lax.platform_dependent(x, cpu=unstack, default=split)
 
@@ -82,8 +82,8 @@ def glu(x: Input, axis: int = -1) -> Array:
 def _swiglu(gate: Array, up: Array, alpha: Array) -> Declared:
     z = scaled(alpha, gate)
     s, s_slope = _logistic(z >= 0, decay(z))
-    bend = s_slope * jnp.where(jnp.isinf(z), 0, z)
     bounded = jnp.where(jnp.isinf(z), 0, gate)
+    bend = s_slope * jnp.where(jnp.isinf(z), 0, z)
     return _gated(up, s * jnp.where(z == -jnp.inf, 0, gate), s + bend, s_slope * bounded * bounded)
 
 

@@ -11,9 +11,8 @@ from jaxops._core import hyperbolic, special
 from jaxops._core.arrays import cast, scaled, weighted, working_dtype
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import NONNEGATIVE, POSITIVE, UNIT_INTERVAL, as_scalar, nan_unless
-from jaxops._core.fusion import computed_once, in_one_loop
 from jaxops._core.normalizer import Normalizer, centred, exponentials, row_peak, row_sum
-from jaxops._core.primitives import opaque
+from jaxops._losses.rivals import rival_exponentials, stream_rivals, sum_rivals, worth_streaming
 from jaxops._losses.samples import Samples, class_indices, pick
 
 
@@ -64,43 +63,6 @@ class _Terms(NamedTuple):
     log_total: Any
 
 
-def _rival_exponentials(z: Array, peak: Array, at_label: Array) -> Array:
-    """Leaving the label out keeps a tiny loss and its gradient accurate."""
-    return jnp.where(at_label, 0, special.exp_nonpositive(centred(z, peak)))
-
-
-def _second_use(others: Array, labels: Array, axis: int) -> Array:
-    """Zeros. `computed_once` needs two uses, and the backward pass may be in another program."""
-    own = pick(others, labels, axis)
-    return lax.platform_dependent(own, cpu=lambda own: own, default=jnp.zeros_like)
-
-
-def _worth_streaming(logits: Array, axis: int) -> bool:
-    """Whether a copy of the logits would outgrow the cache, and floats can count the classes."""
-    if not isinstance(logits.size, int) or logits.dtype != working_dtype(logits.dtype):
-        return False
-    return logits.size > 2**22 and logits.shape[axis] <= 2**24
-
-
-def _stream_rivals(logits: Array, peak: Array, labels: Array, masked: Array, axis: int) -> Array:
-    """The sum of `_rival_exponentials`, without storing them."""
-
-    def plain(logits: Array, peak: Array, labels: Array, masked: Array) -> Array:
-        at_label = class_indices(logits.shape, axis) == labels
-        return row_sum(_rival_exponentials(_usable(logits, masked), peak, at_label), (axis,))
-
-    def streamed(logits: Array, peak: Array, labels: Array, _: Array) -> Array:
-        # XLA's library sums this as it goes. A `where` it would store, and a `minimum` of the
-        # logits may drop a NaN. In a row that holds +inf, each of those counts 1 and the rest 0.
-        largest = jnp.finfo(peak.dtype).max
-        distance = cast(class_indices(logits.shape, axis), peak.dtype) - cast(labels, peak.dtype)
-        inverse = jnp.exp(jnp.clip(peak, -largest, largest) - logits)
-        inverse += cast(peak > largest, peak.dtype)
-        return in_one_loop(row_sum(jnp.minimum(jnp.abs(distance), 1) / inverse, (axis,)))
-
-    return opaque(plain, logits, peak, labels, masked, on_cpu=streamed)
-
-
 def _terms(
     logits: Array, softcap: Any, labels: Any, mass: Any, masked: Array, axis: int, z_loss: bool
 ) -> _Terms:
@@ -112,6 +74,7 @@ def _terms(
     ) -> Any:
         z = capped(_usable(logits, masked), softcap)
         peak = row_peak(cast(logits, z.dtype), axes)
+        # A masked row's peak may be NaN. Then +inf stands in, since no entry may exceed the peak.
         peak = lax.stop_gradient(capped(_usable(peak, masked, jnp.inf), softcap))
         labelled = spread = log_total = own = None
         if labels is None:
@@ -119,15 +82,14 @@ def _terms(
         else:
             entry = capped(_usable(pick(logits, labels, axis), masked), softcap)
             classes = class_indices(z.shape, axis)
-            if not wanted[0] and softcap is None and _worth_streaming(logits, axis):
-                rivals = _stream_rivals(logits, peak, labels, masked, axis)
+            if not wanted[0] and softcap is None and worth_streaming(logits, axis):
+                rivals = stream_rivals(logits, z, peak, labels, axis)
             else:
-                others = computed_once(_rival_exponentials(z, peak, classes == labels))
-                rivals = row_sum(others, axes) + _second_use(others, labels, axis)
+                rivals = sum_rivals(z, peak, labels, classes, axis)
             rest = rivals + special.expm1_nonpositive(centred(entry, peak))
             normalizer = Normalizer(peak, special.at_least(rest, 0))  # It is -1 if all are -inf.
             labelled = -normalizer.log_probabilities(entry)
-            # With indices of its own, the backward pass would not share `others` inside a loop.
+            # With indices of its own, the backward pass would share no exponentials in a loop.
             own = (classes, special.exp_nonpositive(centred(entry, peak)), rivals)
         if mass is not None:
             spread = -row_sum(weighted(mass, normalizer.log_probabilities(z)), axes)
@@ -145,7 +107,7 @@ def _terms(
         else:
             classes, entry, rivals = own
             at_label = classes == labels
-            others = computed_once(_rival_exponentials(z, normalizer.peak, at_label))
+            others = rival_exponentials(z, normalizer.peak, at_label)
             e = jnp.where(at_label, entry, others)
             parts.append(g.labelled / total * jnp.where(at_label, -rivals, others))
         if mass is not None:

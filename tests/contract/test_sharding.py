@@ -7,6 +7,7 @@ import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jaxops
 from tests.compiling import quick_jit
 from tests.contract.table import BATCH, VOCABULARY, WIDTH, assert_close, every_operator_on_request
 from tests.contract.test_transformations import results_of
@@ -93,3 +94,11 @@ def test_shard_map(op):
     y, gradients = quick_jit(lambda a: (mapped(a), probe.gradients(a)))(placed(op, mesh, specs))
     assert_close(y, reference(op.arguments))
     assert_close(probe.slopes_from(gradients), [probe.expected(S), probe.expected(T)])
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_glu_along_a_sharded_axis(devices):
+    x = np.float32(np.random.default_rng(0).normal(size=(3, 8)))
+    with jax.set_mesh(Mesh(jax.devices()[:devices], "model", axis_types=(AxisType.Explicit,))):
+        y = quick_jit(jaxops.glu)(jax.device_put(x, P(None, "model")))
+    assert_close(y, x[:, :4] / (1 + np.exp(-np.float64(x[:, 4:]))))
