@@ -18,7 +18,7 @@ def _hard_sigmoid(x: Array, alpha: Array, beta: Array) -> Declared:
     product = scaled(alpha, x)
     low, high = -beta, 1 - beta
     between = (product > low) & (product < high)
-    value = jnp.where(product <= low, 0, jnp.where(product >= high, 1, product + beta))
+    value = jnp.where(product >= high, 1, jnp.where(product <= low, low, product) + beta)
     return value, (Step(between, alpha), jnp.where(between, x, 0), Step(between, 1))
 
 
