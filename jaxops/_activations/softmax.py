@@ -1,19 +1,23 @@
 """Softmax and its logarithm. The backward pass keeps one array and two numbers per row."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._core import streaming
 from jaxops._core.arrays import cast, keep_weak, with_rank, working_dtype
 from jaxops._core.autodiff import Backward, Forward, apply_rule
 from jaxops._core.checks import Input, as_array, as_axis, as_real, check_broadcasts_to, shape_of
 from jaxops._core.fusion import computed_once, in_one_loop
 from jaxops._core.normalizer import Axes, Normalizer, exponentials, row_peak, row_sum
+from jaxops._core.primitives import Unary, axes_primitive
 from jaxops._core.special import at_least
+
+Rules = Callable[[Axes], tuple[Forward, Backward]]
 
 
 def _masked(x: Array, where: Array | None, fill: float) -> Array:
@@ -67,11 +71,39 @@ def _log_softmax_rules(axes: Axes) -> tuple[Forward, Backward]:
     return forward, backward
 
 
+def _with_streaming(name: str, rules: Rules, stream: Unary) -> Rules:
+    """The same rules, but a CPU may `stream` a result that has no gradient and no mask."""
+
+    def stored(x: Array, axes: Axes) -> Array:
+        return rules(axes)[0]((False, None), x, None)[0]
+
+    def on_cpu(x: Array, axes: Axes) -> Array:
+        return stream(x) if streaming.can_stream(x, axes) else stored(x, axes)
+
+    value = axes_primitive(name, native=stored, cpu=on_cpu)
+
+    def streaming_rules(axes: Axes) -> tuple[Forward, Backward]:
+        saving, backward = rules(axes)
+
+        def forward(wanted: Any, x: Array, where: Array | None) -> tuple[Array, Any]:
+            if wanted[0] or where is not None:
+                return saving(wanted, x, where)
+            return value(x, axes), None
+
+        return forward, backward
+
+    return streaming_rules
+
+
+_SOFTMAX = _with_streaming("softmax", _softmax_rules, streaming.softmax)
+_LOG_SOFTMAX = _with_streaming("log_softmax", _log_softmax_rules, streaming.log_softmax)
+
+
 @functools.partial(jax.jit, static_argnames=("axes", "log"))
 def _softmax(x: Array, where: Array | None, axes: Axes, log: bool) -> Array:
     x = jnp.asarray(x)
     where = None if where is None else with_rank(jnp.asarray(where), x.ndim)
-    rules = _log_softmax_rules(axes) if log else _softmax_rules(axes)
+    rules = _LOG_SOFTMAX(axes) if log else _SOFTMAX(axes)
     return keep_weak(apply_rule(*rules, x, where), x)
 
 

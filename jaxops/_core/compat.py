@@ -9,6 +9,8 @@ from jax.extend.core.primitives import convert_element_type_p
 
 reshard: Any = getattr(jax, "reshard", None) or jax.sharding.reshard
 
+CPU_LIBRARY_STREAMS_ROWS = jax.version.__version_info__ >= (0, 10, 2)
+
 
 def varying_axes(x: Any) -> frozenset[Any]:
     """The `shard_map` axes along which `x` differs from shard to shard."""

@@ -9,6 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 Unary = Callable[[Array], Array]
+AlongAxes = Callable[[Array, tuple[int, ...]], Array]
 
 
 def unary_primitive(name: str, *, native: Unary, cpu: Unary, derivative: Unary) -> Unary:
@@ -53,6 +54,25 @@ def call_primitive(name: str, evaluate: Callable[..., list[Array]]) -> Primitive
     mlir.register_lowering(primitive, mlir.lower_fun(evaluate, multiple_results=True))
     ad.primitive_jvps[primitive] = jvp
     return primitive
+
+
+def axes_primitive(name: str, *, native: AlongAxes, cpu: AlongAxes) -> AlongAxes:
+    """A function along axes that keeps its argument's type, with its own code for the CPU.
+
+    `cpu` is never differentiated. Under `vmap` it sees the whole batch, so it can choose by size.
+    """
+
+    def bind(x: Array, axes: tuple[int, ...]) -> Array:
+        return primitive.bind(x, axes=axes, types=(jax.typeof(x),))[0]
+
+    def batch(args: Any, dims: Any, *, axes: tuple[int, ...], **_: Any) -> Any:
+        return [bind(args[0], tuple(axis + (axis >= dims[0]) for axis in axes))], dims
+
+    primitive = call_primitive(name, lambda x, *, axes, **_: [native(x, axes)])
+    batching.primitive_batchers[primitive] = batch
+    on_cpu = mlir.lower_fun(lambda x, *, axes, **_: [cpu(x, axes)], multiple_results=True)
+    mlir.register_lowering(primitive, on_cpu, "cpu")
+    return bind
 
 
 def opaque(f: Callable[..., Any], *args: Any, on_cpu: Callable[..., Any] | None = None) -> Any:

@@ -8,6 +8,7 @@ from jaxops._core.fusion import computed_once, in_one_loop
 from jaxops._core.normalizer import centred, row_sum
 from jaxops._core.primitives import opaque
 from jaxops._core.special import exp_nonpositive
+from jaxops._core.streaming import inverse_exponentials
 from jaxops._losses.samples import class_indices, pick
 
 _CACHED_ELEMENTS = 2**22
@@ -41,12 +42,9 @@ def stream_rivals(logits: Array, z: Array, peak: Array, labels: Array, axis: int
         return sum_rivals(z, peak, labels, class_indices(z.shape, axis), axis)
 
     def streamed(logits: Array, _: Array, peak: Array, labels: Array) -> Array:
-        # XLA's library sums this as it goes. A `where` it would store, and a `minimum` of the
-        # logits may drop a NaN. In a row that holds +inf, each of those counts 1 and the rest 0.
-        largest = jnp.finfo(peak.dtype).max
+        # XLA's library sums this as it goes. A `where` it would store.
         distance = cast(class_indices(logits.shape, axis), peak.dtype) - cast(labels, peak.dtype)
-        inverse = jnp.exp(jnp.clip(peak, -largest, largest) - logits)
-        inverse += cast(peak > largest, peak.dtype)
+        inverse = inverse_exponentials(logits, peak)
         return in_one_loop(row_sum(jnp.minimum(jnp.abs(distance), 1) / inverse, (axis,)))
 
     return opaque(plain, logits, z, peak, labels, on_cpu=streamed)

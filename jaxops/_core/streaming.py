@@ -1,0 +1,58 @@
+"""Softmaxes without a gradient, written for XLA's CPU library, which takes a few rows at a time.
+
+It then stores nothing, not even the scores between attention's two matrix products. One `where`,
+comparison or `clip` would split its kernel, and its `minimum` and `maximum` may drop a NaN. So the
+edge cases are arithmetic, and a NaN reaches the result through a sum.
+"""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._core import compat
+from jaxops._core.arrays import cast
+from jaxops._core.normalizer import Axes, row_sum
+
+_LEAST_ROWS = 4096  # XLA keeps smaller arrays, here the rows' statistics, out of the library.
+_LAST = (-1,)
+
+
+def can_stream(x: Array, axes: Axes) -> bool:
+    if not compat.CPU_LIBRARY_STREAMS_ROWS or x.dtype not in (np.float32, jnp.bfloat16):
+        return False
+    if axes != (x.ndim - 1,) or not isinstance(x.size, int) or x.size == 0:
+        return False
+    return math.prod(x.shape[:-1]) >= _LEAST_ROWS
+
+
+def _finite(peak: Array) -> Array:
+    largest = jnp.finfo(peak.dtype).max
+    return -jnp.minimum(-jnp.minimum(peak, largest), largest)  # XLA does not see a `clip` in it.
+
+
+def inverse_exponentials(z: Array, peak: Array) -> Array:
+    """`exp(peak - z)`. In a row that holds +inf, it is 1 for each of those and inf for the rest."""
+    excess = jnp.abs(jnp.minimum(jnp.finfo(peak.dtype).max - peak, 0))
+    return jnp.exp(_finite(peak) - z) + jnp.minimum(excess, 1)
+
+
+def _logits_and_peak(x: Array) -> tuple[Array, Array]:
+    z = cast(x, np.float32)
+    return z, jnp.max(z, _LAST, keepdims=True)
+
+
+def softmax(x: Array) -> Array:
+    e = 1 / inverse_exponentials(*_logits_and_peak(x))
+    total = row_sum(e, _LAST) + 1e-30  # Only a masked row's sum is under 1, and it is 0.
+    return cast(e * (1 / total), x.dtype)
+
+
+def log_softmax(x: Array) -> Array:
+    z, peak = _logits_and_peak(x)
+    e = 1 / inverse_exponentials(z, peak)
+    at_peak = jnp.floor(e)
+    rest = row_sum(e - at_peak, _LAST) + jnp.maximum(row_sum(at_peak, _LAST) - 1, 0)
+    centred = jnp.minimum(z, jnp.finfo(z.dtype).max) - _finite(peak)
+    return cast(centred - jnp.log1p(rest), x.dtype)
