@@ -1,4 +1,4 @@
-"""Writes the manual's speed tables and plots from the benchmark's data file."""
+"""Writes the manual's speed tables and plots from the benchmark's data files."""
 
 import json
 import statistics
@@ -15,13 +15,28 @@ DATA = json.loads(RESULTS.read_text())
 FOUND = DATA["results"]
 MAIN = "2^20 float32 gradient"
 HEAD = "linear_cross_entropy 4096x256x32768"
+PEERS = ("stock", "torch")
+STEPS = sorted(name for name in FOUND if name.startswith("step "))
 
 
-def speedup(workload, *peers, ours="jaxops"):
+def runs():
+    """The main run, then the shorter ones on other processors or with other settings."""
+    others = sorted(RESULTS.with_name("elsewhere").glob("*.json"))
+    return {"Main run": FOUND} | {
+        path.stem.replace("_", " ").capitalize(): json.loads(path.read_text())["results"]
+        for path in others
+    }
+
+
+def speedup(workload, *peers, ours="jaxops", run=FOUND):
     """Against the fastest of the peers that ran; by default, stock JAX."""
-    found = FOUND[workload]
+    found = run[workload]
     best = min(found[peer]["seconds"] for peer in peers or ["stock"] if peer in found)
     return best / found[ours]["seconds"]
+
+
+def smooth_mean(run):
+    return statistics.geometric_mean(speedup(f"{r.label} {MAIN}", *PEERS, run=run) for r in SMOOTH)
 
 
 def times(ratio):
@@ -61,16 +76,12 @@ def operators():
         return [
             f"`{name}`",
             *(milliseconds(found.get(who)) for who in ("jaxops", "stock", "torch", "floor")),
-            times(speedup(workload, "stock", "torch")),
+            times(speedup(workload, *PEERS)),
             pair(workload, lambda facts: mebibytes(facts, "saved_bytes")),
         ]
 
     header = ["Operator", "jaxops", "Stock", "PyTorch", "Floor", "Against the faster peer"]
-    mean = statistics.geometric_mean(speedup(f"{r.label} {MAIN}", "stock", "torch") for r in SMOOTH)
-    return (
-        pages.table([*header, "Saved MiB, jaxops / stock"], map(line, ENTRIES))
-        + f"\n\nThe geometric mean of the first {len(SMOOTH)}, the smooth family, is {times(mean)}."
-    )
+    return pages.table([*header, "Saved MiB, jaxops / stock"], map(line, ENTRIES))
 
 
 def settings():
@@ -85,14 +96,43 @@ def settings():
     return pages.table(["Operator", *columns, "Eager µs, jaxops / stock"], map(line, ENTRIES))
 
 
+def step_title(name):
+    return name.removeprefix("step ").replace(" ", " with ", 1)
+
+
 def steps():
     def line(name):
         compiling = pair(name, lambda facts: f"{facts['compile_seconds']:.1f}")
         figures = [pair(name, milliseconds), times(speedup(name)), pair(name, mebibytes), compiling]
-        return [name.removeprefix("step ").replace(" ", " with ", 1), *figures]
+        return [step_title(name), *figures]
 
     header = ["Step", "ms", "Speed", "Temporary MiB", "Compile s"]
-    return pages.table(header, (line(name) for name in sorted(FOUND) if name.startswith("step ")))
+    return pages.table(header, map(line, STEPS))
+
+
+def attention():
+    def line(name):
+        work = name.removeprefix("attention ").replace(" ", ", ")
+        return [work, pair(name, milliseconds), times(speedup(name)), pair(name, mebibytes)]
+
+    names = [name for name in FOUND if name.startswith("attention ")]
+    return pages.table(["Attention", "ms", "Speed", "Temporary MiB"], map(line, names))
+
+
+def machines():
+    def line(title, workload, *peers):
+        return [title, *(times(speedup(workload, *peers, run=run)) for run in found.values())]
+
+    found = runs()
+    names = ("softplus", "sigmoid", "tanh", "silu", "gelu(approximate=False)", "softmax", "dropout")
+    rows = [
+        ["Smooth family, geometric mean", *(times(smooth_mean(run)) for run in found.values())],
+        *(line(f"`{name}`", f"{name} {MAIN}", *PEERS) for name in names),
+        line("Fast dropout, against the floor", f"dropout(generator=fast) {MAIN}", "floor"),
+        *(line(step_title(name), name) for name in STEPS),
+        line("Fused head", f"{HEAD} float32 gradient"),
+    ]
+    return pages.table(["Work", *found], rows)
 
 
 def losses():
@@ -115,7 +155,12 @@ def headlines():
         "Transformer training step": "step transformer gelu",
         "Language-model head, 4,096 tokens by 32,768 words": f"{HEAD} float32 gradient",
     }
-    rows = [[title, times(speedup(name)), pair(name, mebibytes)] for title, name in work.items()]
+
+    def span(name):
+        ratios = [speedup(name, run=run) for run in runs().values()]
+        return f"{min(ratios):.1f}x to {max(ratios):.1f}x"
+
+    rows = [[title, span(name), pair(name, mebibytes)] for title, name in work.items()]
     return pages.table(["Work", "Speed against stock JAX", "Temporary MiB, jaxops / stock"], rows)
 
 
@@ -137,7 +182,7 @@ def plot():
 
 
 if __name__ == "__main__":
-    for section in (machine, operators, settings, steps, losses):
+    for section in (machine, operators, settings, steps, attention, machines, losses):
         pages.fill(pages.DOCS / "performance.md", section.__name__, section())
     pages.fill(pages.ROOT / "README.md", "headlines", headlines())
     plot()

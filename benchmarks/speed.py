@@ -17,12 +17,14 @@ import jax
 from tqdm import tqdm
 
 from benchmarks import head, operators, steps
+from benchmarks.attention import attention
 from benchmarks.measuring import race, torch
 
 RESULTS = Path(__file__).with_name("results.json")
 SIZES = {"2^14": 2**14, "2^20": 2**20, "10x2^20": 10 * 2**20}
 MODES = {"gradient": True, "forward": False}
 DTYPES = ("float32", "bfloat16")
+SETTINGS = ("XLA_FLAGS", "GLIBC_TUNABLES")
 
 
 def workloads():
@@ -46,6 +48,9 @@ def workloads():
     for dtype in DTYPES:
         name = f"linear_cross_entropy 8192x4096x128256 {dtype} memory"
         yield name, later(head.memory_only, 8192, 4096, 128256, dtype), 0
+    for mask, dtype, mode in itertools.product(("full", "causal"), DTYPES, MODES):
+        build = later(attention, mask == "causal", dtype, MODES[mode])
+        yield f"attention {mask} {dtype} {mode}", build, 9
     for activation in ("softplus", "tanh", "gelu"):
         yield f"step mlp {activation}", later(steps.mlp, activation), 15
     for activation in ("tanh", "gelu", "softmax"):
@@ -63,6 +68,7 @@ def machine():
         "cores": os.cpu_count(),
         "device": jax.devices()[0].device_kind,
         "versions": {name: importlib.metadata.version(name) for name in packages},
+        "settings": {name: os.environ[name] for name in SETTINGS if name in os.environ},
     }
 
 
@@ -94,7 +100,7 @@ def main():
     if args.filter and output and output.exists():
         stored = json.loads(output.read_text())
         if stored["machine"] != machine():
-            parser.error(f"{output} is from another machine; drop the filter or name another file")
+            parser.error(f"{output} is from another machine or settings; name another --output")
         results = stored["results"]
     for name, build, rounds in tqdm(chosen, unit="workload", disable=None):
         results[name] = race(build(), rounds)
