@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxops._core import compat
 from jaxops._core.arrays import cast
-from jaxops._core.normalizer import Axes, row_sum
+from jaxops._core.normalizer import Axes, row_peak, row_sum
 
 _LEAST_ROWS = 4096  # XLA keeps smaller arrays, here the rows' statistics, out of the library.
 _LAST = (-1,)
@@ -40,7 +40,7 @@ def inverse_exponentials(z: Array, peak: Array) -> Array:
 
 def _logits_and_peak(x: Array) -> tuple[Array, Array]:
     z = cast(x, np.float32)
-    return z, jnp.max(z, _LAST, keepdims=True)
+    return z, row_peak(z, _LAST)
 
 
 def softmax(x: Array) -> Array:
