@@ -17,15 +17,11 @@ MAIN = "2^20 float32 gradient"
 HEAD = "linear_cross_entropy 4096x256x32768"
 PEERS = ("stock", "torch")
 STEPS = sorted(name for name in FOUND if name.startswith("step "))
-
-
-def runs():
-    """The main run, then the shorter ones on other processors or with other settings."""
-    others = sorted(RESULTS.with_name("elsewhere").glob("*.json"))
-    return {"Main run": FOUND} | {
-        path.stem.replace("_", " ").capitalize(): json.loads(path.read_text())["results"]
-        for path in others
-    }
+# The main run, then the shorter ones on other processors or with other settings.
+RUNS = {"Main run": FOUND} | {
+    path.stem.replace("_", " ").capitalize(): json.loads(path.read_text())["results"]
+    for path in sorted(RESULTS.with_name("elsewhere").glob("*.json"))
+}
 
 
 def speedup(workload, *peers, ours="jaxops", run=FOUND):
@@ -56,6 +52,10 @@ def mebibytes(facts, kind="temporary_bytes"):
 
 def pair(workload, show):
     return " / ".join(show(FOUND[workload][side]) for side in ("jaxops", "stock"))
+
+
+def time_speed_and_memory(workload):
+    return [pair(workload, milliseconds), times(speedup(workload)), pair(workload, mebibytes)]
 
 
 def machine():
@@ -103,8 +103,7 @@ def step_title(name):
 def steps():
     def line(name):
         compiling = pair(name, lambda facts: f"{facts['compile_seconds']:.1f}")
-        figures = [pair(name, milliseconds), times(speedup(name)), pair(name, mebibytes), compiling]
-        return [step_title(name), *figures]
+        return [step_title(name), *time_speed_and_memory(name), compiling]
 
     header = ["Step", "ms", "Speed", "Temporary MiB", "Compile s"]
     return pages.table(header, map(line, STEPS))
@@ -113,7 +112,7 @@ def steps():
 def attention():
     def line(name):
         work = name.removeprefix("attention ").replace(" ", ", ")
-        return [work, pair(name, milliseconds), times(speedup(name)), pair(name, mebibytes)]
+        return [work, *time_speed_and_memory(name)]
 
     names = [name for name in FOUND if name.startswith("attention ")]
     return pages.table(["Attention", "ms", "Speed", "Temporary MiB"], map(line, names))
@@ -121,18 +120,17 @@ def attention():
 
 def machines():
     def line(title, workload, *peers):
-        return [title, *(times(speedup(workload, *peers, run=run)) for run in found.values())]
+        return [title, *(times(speedup(workload, *peers, run=run)) for run in RUNS.values())]
 
-    found = runs()
     names = ("softplus", "sigmoid", "tanh", "silu", "gelu(approximate=False)", "softmax", "dropout")
     rows = [
-        ["Smooth family, geometric mean", *(times(smooth_mean(run)) for run in found.values())],
+        ["Smooth family, geometric mean", *(times(smooth_mean(run)) for run in RUNS.values())],
         *(line(f"`{name}`", f"{name} {MAIN}", *PEERS) for name in names),
         line("Fast dropout, against the floor", f"dropout(generator=fast) {MAIN}", "floor"),
         *(line(step_title(name), name) for name in STEPS),
         line("Fused head", f"{HEAD} float32 gradient"),
     ]
-    return pages.table(["Work", *found], rows)
+    return pages.table(["Work", *RUNS], rows)
 
 
 def losses():
@@ -157,7 +155,7 @@ def headlines():
     }
 
     def span(name):
-        ratios = [speedup(name, run=run) for run in runs().values()]
+        ratios = [speedup(name, run=run) for run in RUNS.values()]
         return f"{min(ratios):.1f}x to {max(ratios):.1f}x"
 
     rows = [[title, span(name), pair(name, mebibytes)] for title, name in work.items()]
