@@ -14,7 +14,7 @@ class Work(NamedTuple):
     """`ours` maps each result's name to a function. All take the inputs, then the constants.
 
     With `gradient`, each also finds its inputs' gradients. `mesh` gives the sizes of the axes that
-    the samples name.
+    the samples name, and `stated` the traced loops and branches, as `offline.hlo.Program` takes them.
     """
 
     ours: dict
@@ -24,6 +24,7 @@ class Work(NamedTuple):
     gradient: bool = True
     torch: Callable | None = None
     mesh: dict | None = None
+    stated: dict | None = None
 
     @classmethod
     def of(cls, peers, rows, setting, shape, dtype, gradient=True):

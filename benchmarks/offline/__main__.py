@@ -48,7 +48,8 @@ def compile_for(target, work, function):
         work.arguments(), lambda axes: NamedSharding(mesh, PartitionSpec(*axes))
     )
     shardings = (None, jax.tree.map(lambda a: a.sharding, arguments[0]))
-    return target.compile(work.program(function), *arguments, out_shardings=shardings)
+    program = work.program(function)
+    return target.compile(program, *arguments, stated=work.stated, out_shardings=shardings)
 
 
 def measure(target, work, kernels, names):

@@ -14,6 +14,7 @@ _NO_WORK = (
     "after-all",
     "partition-id",
 )
+_SLICES = ("dynamic-slice", "slice", "gather")
 _HEADER = re.compile(r"(?P<entry>ENTRY )?%(?P<name>[\w.-]+) \(.*\{$")
 _LINE = re.compile(r"\s+(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:,|$)")
 _TENSOR = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
@@ -53,6 +54,10 @@ class Instruction(NamedTuple):
     def is_collective(self):
         return self.op.startswith(COLLECTIVES)
 
+    @property
+    def is_fusion(self):
+        return self.op in ("fusion", "fusion-start")
+
     def attribute(self, pattern):
         found = re.search(pattern, self.text)
         return found and found[1]
@@ -73,10 +78,15 @@ def _instruction(line):
 
 
 class Program:
-    """Each computation is a dict of its instructions, and the last of them is its result."""
+    """Each computation is a dict of its instructions, and the last of them is its result.
 
-    def __init__(self, text):
-        self.computations = {}
+    The text cannot tell the length of a traced loop, or which branch of a `cond` runs. `stated`
+    does: it maps a regular expression for the instruction's line, which holds its named scopes, to
+    that length or to the branch's index (0 for False).
+    """
+
+    def __init__(self, text, stated=None):
+        self.computations, self.stated = {}, stated or {}
         for line in text.splitlines():
             if header := _HEADER.match(line):
                 body = self.computations[header["name"]] = {}
@@ -89,15 +99,29 @@ class Program:
     def called(self, instruction, role):
         return self.computations[instruction.callee(role)]
 
+    def _stated(self, step):
+        return next((n for key, n in self.stated.items() if re.search(key, step.text)), None)
+
+    def branch(self, conditional):
+        if (index := self._stated(conditional)) is None:
+            raise ValueError(f"State which branch of {conditional.name} runs.")
+        if listed := conditional.attribute(r"branch_computations=\{(.*?)\}"):
+            return self.computations[listed.split(", ")[index].removeprefix("%")]
+        return self.called(conditional, ("false_computation", "true_computation")[index])
+
     def trips(self, loop):
         if known := loop.attribute(r'"known_trip_count":\{"n":"(\d+)"'):
             return int(known)
+        if (stated := self._stated(loop)) is not None:
+            return stated
         condition = self.called(loop, "condition").values()
         bounds = [
             bound for i in condition if (bound := i.attribute(r"s32\[\]\S* constant\((\d+)\)"))
         ]
         if len(bounds) != 1:
-            raise ValueError(f"The loop {loop.name} does not count from 0 to one constant.")
+            raise ValueError(
+                f"The loop {loop.name} does not count to a constant. State its length."
+            )
         return int(bounds[0])
 
     def executed(self, into_fusions=False, body=None, times=1):
@@ -111,10 +135,10 @@ class Program:
             elif step.op == "call":
                 yield from self.executed(into_fusions, self.called(step, "to_apply"), times)
             elif step.op == "conditional":
-                raise ValueError(f"There is no telling which branch of {step.name} runs.")
+                yield from self.executed(into_fusions, self.branch(step), times)
             elif step.op.endswith(("-done", "-update")) or step.op in _NO_WORK:
                 continue
-            elif step.callee("calls") and (into_fusions or step.op != "fusion"):
+            elif step.callee("calls") and (into_fusions or not step.is_fusion):
                 yield from self.executed(into_fusions, self.called(step, "calls"), times)
             else:
                 yield step, body, times
@@ -138,7 +162,11 @@ class Program:
 
     def traffic(self, step, body):
         """The bytes that a kernel reads and writes."""
-        if step.op != "fusion":
+        if step.op in _SLICES:
+            return 2 * step.bytes
+        if step.op == "dynamic-update-slice":
+            return 2 * _written(step, body)
+        if not step.is_fusion:
             return step.bytes + sum(body[name].bytes for name in step.operands)
         inner = self.called(step, "calls")
         read = sum(v.bytes * _share_read(v, inner) for v in inner.values() if v.op == "parameter")
@@ -156,6 +184,18 @@ def product(step, body):
     return Product((left.dtype, right.dtype), 2 * depth * step.results[0].size)
 
 
+def attention_flops(step, body):
+    """The arithmetic of one of cuDNN's attention kernels, or 0 for any other instruction."""
+    if "__cudnn$fmha" not in step.text:
+        return 0
+    scores = step.attribute(r'intermediate_tensor_shape.*?"dimensions": ?\[(.*?)\]')
+    width = body[step.operands[0]].results[0].shape[-1]
+    flops = 4 * width * math.prod(map(int, re.findall(r"\d+", scores)))
+    is_causal = "CAUSAL" in step.attribute(r'"mask_type": ?"(\w+)"')
+    is_backward = "Backward" in step.attribute(r'custom_call_target="(.*?)"')
+    return flops * (0.5 if is_causal else 1) * (2.5 if is_backward else 1)
+
+
 def _share_read(value, body):
     """A slice or a gather reads only its part, even behind a conversion."""
 
@@ -163,7 +203,7 @@ def _share_read(value, body):
         size, is_first = value.results[0].size, user.operands[0] == value.name
         if is_first and user.op in ("dynamic-update-slice", "scatter"):
             return 0  # It is updated in place.
-        if is_first and user.op in ("dynamic-slice", "slice", "gather"):
+        if is_first and user.op in _SLICES:
             return _share_read(user, body) * user.results[0].size / max(size, 1)
         return _share_read(user, body) if user.op in ("bitcast", "convert") else 1
 

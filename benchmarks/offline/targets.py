@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from benchmarks.offline.hlo import Program, product
+from benchmarks.offline.hlo import Program, attention_flops, product
 
 _TPU_ENVIRONMENT = {
     "TPU_SKIP_MDS_QUERY": "1",  # Or libtpu asks a cloud metadata server what machine this is.
@@ -50,6 +50,7 @@ _H100_DEVICE = {
 }
 _H100_BYTES_PER_SECOND, _H100_LAUNCH_SECONDS = 3.0e12, 2e-6
 _H100_FLOPS = {"bf16": 8e14, "f16": 8e14, "f32": 4e14}  # float32 runs as TF32 by default.
+_H100_ATTENTION_FLOPS = 3e14
 
 
 def _h100s():
@@ -68,11 +69,12 @@ def _tpus():
 
 def h100_seconds(program, step, body):
     """A launch, and then the slower of a kernel's memory traffic and its products."""
-    if step.op == "fusion":
+    if step.is_fusion:
         products = [each for each, _ in program.products(program.called(step, "calls"))]
     else:
         products = filter(None, [product(step, body)])
     computing = sum(each.flops / _H100_FLOPS[each.dtypes[0]] for each in products)
+    computing += attention_flops(step, body) / _H100_ATTENTION_FLOPS
     return _H100_LAUNCH_SECONDS + max(
         program.traffic(step, body) / _H100_BYTES_PER_SECOND, computing
     )
@@ -107,10 +109,10 @@ class Target(NamedTuple):
         steps = (triple for triple in program.executed() if not triple[0].is_collective)
         return [(n * self.seconds(program, step, body), n, step) for step, body, n in steps]
 
-    def compile(self, function, *arguments, **jit_options):
+    def compile(self, function, *arguments, stated=None, **jit_options):
         """The program, and its figures per device. `arguments` are abstract, and on `mesh`."""
         compiled = jax.jit(function, **jit_options).lower(*arguments).compile(self.options)
-        program = Program(compiled.as_text())
+        program = Program(compiled.as_text(), stated)
         return program, {
             "modelled_seconds": sum(seconds for seconds, *_ in self.kernels(program)),
             "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
