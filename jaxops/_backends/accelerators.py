@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import cast
+from jaxops._core.arrays import cast, leveller
 from jaxops._core.dispatch import Function, variant
 
 
@@ -42,4 +42,6 @@ def _measure_rows(plain: Function, x: Array, epsilon: Array, *, span: Any, centr
     is_huge, is_tiny = usual + epsilon > 2.0**100, usual + epsilon < _SMALL
     unit = jnp.where(is_huge, small, jnp.where(is_tiny, large, 1))
     variance = jnp.where(is_huge, shrunk, jnp.where(is_tiny, grown, usual))
-    return found._replace(unit=unit, gain=lax.rsqrt(variance + epsilon * unit * unit))
+    gain = lax.rsqrt(variance + epsilon * unit * unit)
+    level = 1 / leveller(gain * unit)  # The backward pass needs the scaled row near 1.
+    return found._replace(unit=level, gain=gain * (unit / level))

@@ -71,6 +71,27 @@ def test_any_size_and_any_mean(name, platform, size, offset, seed):
     check(name, compiled(name, platform), np.float32(x))
 
 
+@pytest.mark.parametrize("mean", [1e-3, 1e-5, 1e-25])
+def test_a_spread_far_below_the_mean_and_epsilon(mean):
+    x = np.float32(mean * (1 + 1e-5 * np.random.default_rng(0).normal(size=(ROWS, 768))))
+    truth = definitions.layer_norm(np.float64(x))
+    np.testing.assert_allclose(jaxops.layer_norm(x), truth, 0, 1e-5 * abs(truth).max())
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_extreme_cotangents(name, platform):
+    """Without epsilon, scaling `x` and the cotangent scales the gradient by their ratio."""
+    x, g = np.random.default_rng(0).normal(size=(2, ROWS, WIDTH))
+    truth = by_derivation(name, 1e9 * x, 1.0, g)[0] * 1e9
+    norm = functools.partial(getattr(jaxops, name), epsilon=0.0)
+    with variants_of(platform):
+        gradient = jax.jit(lambda x, g: jax.vjp(norm, x)[1](g)[0])
+        for size, cotangent in [(1e11, 1e28), (1e-11, 1e-30), (1e25, 1e35), (1e-25, 1e-30)]:
+            found = np.float64(gradient(np.float32(size * x), np.float32(cotangent * g)))
+            np.testing.assert_allclose(found * size / cotangent, truth, 0, 1e-5 * abs(truth).max())
+
+
 @every_norm
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("value", [0, 0.1, 1e30, 3e38])

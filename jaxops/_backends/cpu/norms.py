@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import Axes, cast
+from jaxops._core.arrays import Axes, cast, leveller
 from jaxops._core.dispatch import FUNCTIONS, Function, variant
 
 
@@ -21,11 +21,15 @@ def _measure_rows(plain: Function, x: Array, epsilon: Array, *, span: Any, centr
     z = cast(x, np.float32)
     squares = span.mean(z * z)
     mean = span.mean(z) if centre else jnp.zeros_like(squares)
-    variance = squares - mean * mean + epsilon
-    is_safe = (squares < 2.0**80) & (variance > 2.0**-80) & (squares < 4 * variance)
+    variance = squares - mean * mean
+    in_range = (squares < 2.0**80) & (variance + epsilon > 2.0**-80)
+    # The mean's own rounding must be small beside the spread, however large `epsilon` is.
+    is_safe = in_range & ((mean == 0) | ((squares > 2.0**-80) & (squares < 4 * variance)))
 
-    parts = (mean, jnp.zeros_like(mean)) if centre else (None, None)
-    quick = jax.eval_shape(careful)._make((jnp.ones_like(mean), *parts, lax.rsqrt(variance)))
+    gain = lax.rsqrt(variance + epsilon)
+    unit = 1 / leveller(gain)
+    parts = (mean * unit, jnp.zeros_like(mean)) if centre else (None, None)
+    quick = jax.eval_shape(careful)._make((unit, *parts, gain / unit))
 
     def mended() -> Any:  # Row by row, so that no row's rounding depends on the others.
         return jax.tree.map(functools.partial(jnp.where, is_safe), quick, careful())
