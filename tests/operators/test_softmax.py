@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import jaxops
+from tests.platforms import every_platform, lowered_for
 
 
 @pytest.mark.parametrize(("function", "masked"), [(jaxops.softmax, 0), (jaxops.log_softmax, -inf)])
@@ -79,3 +80,12 @@ def test_the_gradient_of_a_half_precision_softmax_is_rounded_once():
 
 def test_infinite_logits_share_the_mass():
     assert_allclose(jaxops.softmax(jnp.array([inf, 3e37, inf, -inf])), [0.5, 0, 0.5, 0])
+
+
+@every_platform
+def test_the_largest_numbers_stay_apart(platform):
+    top = np.finfo(np.float32).max
+    second = np.nextafter(top, 0, dtype=np.float32)
+    x = np.float32([[second, top], [top, inf], [-top, -second], [-inf, -top], [-top, top]])
+    p, log_p = lowered_for(platform, lambda x: (jaxops.softmax(x), jaxops.log_softmax(x)))(x)
+    assert_allclose([p, np.exp(log_p)], [[[0, 1]] * len(x)] * 2)

@@ -9,7 +9,6 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxops._core.arrays import (
@@ -37,9 +36,8 @@ def _is_short(x: Array, axes: Axes) -> bool:
 def _centred(x: Array, where: Any) -> Array:
     z = masked(widened(x), where, -jnp.inf)
     info = jnp.finfo(z.dtype)
-    below_largest = np.nextafter(info.max, 0, dtype=z.dtype)
-    finite = jnp.where(z == jnp.inf, info.max, at_least(at_most(z, below_largest), info.min))
-    return jnp.where(z == -jnp.inf, z, at_most(finite - row_peak(finite, _LAST), 0))
+    quarter = at_least(at_most(z * 0.25, info.max), info.min)  # It leaves room for infinities.
+    return jnp.where(z == -jnp.inf, z, at_most(4 * (quarter - row_peak(quarter, _LAST)), 0))
 
 
 def _total(e: Array) -> Array:
