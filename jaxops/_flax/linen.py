@@ -1,6 +1,7 @@
 """Flax Linen modules, thin over the functions of `jaxops`, whose arguments are their fields."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
@@ -149,15 +150,18 @@ def _norm_parameter(module: Any, name: str, x: Any) -> Array | None:
     if not getattr(module, f"use_{name}"):
         return None
     initializer, shape = getattr(module, f"{name}_init"), norms.feature_shape(module, x)
+    if initializer is norms.neutral_scale:
+        initializer = functools.partial(initializer, offset=module.scale_offset)
     return module.param(name, initializer, shape, module.param_dtype)
 
 
 class RMSNorm(linen.RMSNorm):
     """Replaces `flax.linen.RMSNorm`: the same fields, parameters and dtypes, on `jaxops.rms_norm`.
 
-    `scale_offset` is added to the scale. For Gemma's, pass 1 and a `scale_init` of zeros.
+    `scale_offset` is added to the scale. Gemma's is 1. By default their sum starts at 1.
     """
 
+    scale_init: Initializer = norms.neutral_scale
     scale_offset: float = 0.0
 
     @linen.compact

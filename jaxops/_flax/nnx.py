@@ -1,6 +1,7 @@
 """Flax NNX modules, thin over the functions of `jaxops`, whose arguments they take."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -221,10 +222,12 @@ def _norm_operands(module: Any, x: Input, *parameters: Any) -> tuple[Any, ...]:
 class RMSNorm(nnx.RMSNorm):
     """Replaces `flax.nnx.RMSNorm`: the same arguments, parameters and dtypes, on `jaxops.rms_norm`.
 
-    `scale_offset` is added to the scale. For Gemma's, pass 1 and a `scale_init` of zeros.
+    `scale_offset` is added to the scale. Gemma's is 1. By default their sum starts at 1.
     """
 
     def __init__(self, num_features: int, *, scale_offset: float = 0.0, **kwargs: Any) -> None:
+        if scale_offset:
+            kwargs.setdefault("scale_init", partial(norms.neutral_scale, offset=scale_offset))
         super().__init__(num_features, **kwargs)
         self.scale_offset = scale_offset
 

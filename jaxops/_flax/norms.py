@@ -1,12 +1,13 @@
 """Runs the fields of Flax's norms on jaxops, for NNX and Linen alike."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen
 from flax.linen.dtypes import canonicalize_dtype
+from flax.typing import Dtype
 from jax import Array
 
 from jaxops._core.arrays import Axes, cast, working_dtype
@@ -14,6 +15,13 @@ from jaxops._core.checks import as_axis, as_real, is_floating
 from jaxops._flax.shared import fields
 from jaxops._math.moments import Span
 from jaxops._norms import Layout, check_epsilon, check_offset, group_layout, normalize
+
+
+def neutral_scale(
+    key: Array, shape: Sequence[int], dtype: Dtype = jnp.float32, offset: float = 0.0
+) -> Array:
+    """The default `scale_init` of `RMSNorm`: the scale that, with its offset, changes nothing."""
+    return jnp.full(shape, 1 - offset, dtype)
 
 
 def _sorted_axes(name: str, axes: Any, ndim: int) -> Axes:

@@ -140,3 +140,13 @@ def test_scale_offset(mask):
     assert_close(jaxops.nnx.RMSNorm(8, rngs=flax.nnx.Rngs(0), **options)(X, mask), expected, 1e-6)
     found, _ = jaxops.linen.RMSNorm(**options).init_with_output(jax.random.key(0), X, mask=mask)
     assert_close(found, expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "factor"), [({}, 1), ({"scale_init": jax.nn.initializers.ones}, 2)]
+)
+def test_a_new_norm_with_an_offset_starts_neutral(options, factor):
+    x, options = np.float32([3, -4]), options | {"scale_offset": 1.0}
+    in_nnx = jaxops.nnx.RMSNorm(2, rngs=flax.nnx.Rngs(0), **options)(x)
+    in_linen = jaxops.linen.RMSNorm(**options).init_with_output(jax.random.key(0), x)[0]
+    assert_close([in_nnx, in_linen], [factor * np.array([0.848528, -1.131371])] * 2, 1e-6)
