@@ -12,6 +12,13 @@ from jaxops._core.dispatch import dispatch
 
 # In a smaller vocabulary, rounding the logits' gradient would save little and cost accuracy.
 _LEAST_ROUNDED_VOCABULARY = 4096
+# Under these precisions, the products of the unfused loss stay in bfloat16.
+_BFLOAT16_PRECISIONS = (
+    *(None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT),
+    *("high", "bfloat16_3x", "tensorfloat32", lax.Precision.HIGH),
+    *("DEFAULT", lax.DotAlgorithmPreset.DEFAULT),
+    *("BF16_BF16_F32", lax.DotAlgorithmPreset.BF16_BF16_F32),
+)
 
 
 class Head(NamedTuple):
@@ -48,7 +55,7 @@ class Products(NamedTuple):
     def of(cls, head: Head, transposed: bool, precision: Any, wide: Any) -> "Products":
         dtype, words = head.kernel.dtype, head.kernel.shape[not transposed]
         narrow = head.x.dtype == dtype and dtype.itemsize == 2 and wide == np.float32
-        rounds = narrow and dtype == jnp.bfloat16 and _is_default(precision)
+        rounds = narrow and dtype == jnp.bfloat16 and _keeps_bfloat16(precision)
         rounds = rounds and isinstance(words, int) and words >= _LEAST_ROUNDED_VOCABULARY
         return cls(
             transposed, precision, wide, dtype if narrow else wide, dtype if rounds else wide
@@ -88,8 +95,8 @@ class Products(NamedTuple):
         )
 
 
-def _is_default(precision: Any) -> bool:
+def _keeps_bfloat16(precision: Any) -> bool:
     if precision is None:
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     both = precision if isinstance(precision, tuple) else (precision,)
-    return all(p in (None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT) for p in both)
+    return all(p in _BFLOAT16_PRECISIONS for p in both)
