@@ -82,3 +82,8 @@ def leveller(size: Array) -> Array:
 
 def masked(x: Array, where: Array | None, fill: float) -> Array:
     return x if where is None else jnp.where(where, x, fill)
+
+
+def summed_like(x: Array, operand: Array) -> Array:
+    """`x` summed over the axes along which `operand`, of the same rank, was broadcast."""
+    return row_sum(x, tuple(axis for axis, size in enumerate(operand.shape) if size == 1))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, working_dtype
+from jaxops._core.arrays import cast, with_rank, working_dtype
 from jaxops._core.autodiff import apply_rule, floats_only
 from jaxops._core.dispatch import dispatch
 from jaxops._core.sharding import unsharded_along, vary_together, visible_devices
@@ -22,6 +22,10 @@ def fused(
     objective: Objective, heads: tuple[Head, ...], given: Given, options: Options, summed: bool
 ) -> tuple[Array, Any]:
     """The losses in the shape of the tokens, or their sum, and the objective's statistics."""
+    heads = tuple(
+        head if head.bias is None else head._replace(bias=with_rank(head.bias, head.x.ndim))
+        for head in heads
+    )
     tree: Any
     leaves, tree = jax.tree.flatten((heads, given))
     losses, statistics = fused_head(
@@ -38,14 +42,26 @@ def fused(
 def _batch(arguments: Any, dims: Any, *, summed: bool, **static: Any) -> Any:
     """A mapped axis is one more axis of tokens, so that a shared kernel gets one gradient."""
     (heads, given), (head_dims, given_dims) = arguments, dims
-    if jax.tree.leaves(([(dim.kernel, dim.bias) for dim in head_dims], given_dims.columns)):
+    if jax.tree.leaves([dim.kernel for dim in head_dims]):
         return None
     per_token = ([head.x for head in heads], given.tokens)
     xs, tokens = jax.vmap(lambda tree: tree, (([d.x for d in head_dims], given_dims.tokens),))(
         per_token
     )
-    heads = tuple(head._replace(x=x) for head, x in zip(heads, xs, strict=True))
-    columns = jax.tree.map(lambda c: c[None] if c.ndim else c, given.columns)
+
+    def lifted(array: Array, dim: int | None) -> Array:
+        """In the rank of the new logits, without a copy for each index of the mapped axis."""
+        if dim is None:
+            return with_rank(array, xs[0].ndim)
+        array = jnp.moveaxis(array, dim, 0)
+        return lax.expand_dims(array, range(1, 1 + xs[0].ndim - array.ndim))
+
+    biases, columns = jax.tree.map(
+        lifted,
+        ([head.bias for head in heads], given.columns),
+        ([dim.bias for dim in head_dims], given_dims.columns),
+    )
+    heads = tuple(map(Head, xs, (head.kernel for head in heads), biases))
     losses, statistics = fused_head(heads, Given(tokens, columns), summed=False, **static)
     return jnp.sum(losses, tuple(range(1, losses.ndim))) if summed else losses, statistics
 
@@ -133,7 +149,7 @@ def _from_kept(
         return Head(
             scale * each.d_x(d_logits, head.kernel) if wants.x else None,
             each.d_kernel(x, d_logits, head.kernel.dtype) if wants.kernel else None,
-            each.d_bias(scale * cast(d_logits, each.wide)) if wants.bias else None,
+            scale * cast(d_logits, each.wide) if wants.bias else None,
         )
 
     return tuple(of_head(i) if any(wants) else None for i, wants in enumerate(wanted))

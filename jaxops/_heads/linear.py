@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, with_rank
+from jaxops._core.arrays import cast
 from jaxops._core.dispatch import dispatch
 
 # In a smaller vocabulary, rounding the logits' gradient would save little and cost accuracy.
@@ -68,7 +68,7 @@ class Products(NamedTuple):
 
     def logits(self, head: Head) -> Array:
         z = self._contract(head.x, head.kernel, int(self.transposed), self.forward)
-        return z if head.bias is None else z + with_rank(cast(head.bias, self.wide), z.ndim)
+        return z if head.bias is None else z + cast(head.bias, self.wide)
 
     def d_x(self, d_logits: Array, kernel: Array) -> Array:
         return self._contract(d_logits, kernel, int(not self.transposed), self.backward)
@@ -84,9 +84,6 @@ class Products(NamedTuple):
         return add_outer_products(
             total, *operands, transposed=self.transposed, precision=self.precision
         )
-
-    def d_bias(self, d_logits: Array) -> Array:
-        return jnp.sum(cast(d_logits, self.wide), tuple(range(d_logits.ndim - 1)))
 
     def _contract(self, rows: Array, kernel: Array, axis: int, dtype: Any) -> Array:
         axes = (((rows.ndim - 1,), (axis,)), ((), ()))

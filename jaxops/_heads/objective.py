@@ -14,7 +14,7 @@ class Given(NamedTuple):
     """An objective's other inputs, as two pytrees.
 
     `tokens` holds arrays of the logits' rank, with size 1 along the classes. `columns` holds
-    scalars, and arrays of that rank that run along the classes.
+    scalars, and arrays of that rank that broadcast to the logits.
     """
 
     tokens: Any

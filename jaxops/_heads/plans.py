@@ -46,6 +46,8 @@ def choose_plan(
     if len(live) != 1 or any(jax.tree.leaves(given.columns)):
         return "recompute"
     head, wants, products = heads[live[0]], wanted[live[0]], walk.products[live[0]]
+    if wants.bias and math.prod(head.bias.shape[:-1]) != 1:  # A bias for each sequence.
+        return "recompute"
     copies_kernel = head.kernel.dtype != products.backward
     if not (wants.kernel or copies_kernel) and (walk.summed or not wants.bias):
         return "accumulate"

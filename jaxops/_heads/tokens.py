@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, with_rank
+from jaxops._core.arrays import cast, summed_like, with_rank
 from jaxops._core.autodiff import floats_only
 from jaxops._core.chunks import Chunk, Grouping, walk_chunks
 from jaxops._core.dispatch import Function, dispatch
@@ -67,6 +67,18 @@ def _directions(walk: Walk, terms: Any, tokens: Any, plan: Plan) -> tuple[Any, A
     return jax.tree.map(lambda d: d / scale, d_terms), scale
 
 
+def _for_chunk(array: Array, grouping: Grouping, chunk: Chunk) -> Array:
+    """What a chunk needs of an array that broadcasts to the logits, without broadcasting it."""
+    if not array.ndim:
+        return array
+    rows = lax.collapse(array, 0, array.ndim - 1)
+    numbers = jnp.arange(rows.shape[0], dtype=jnp.int32).reshape(*array.shape[:-1], 1)
+    numbers = grouping.split(jnp.broadcast_to(numbers, (*grouping.shape, 1)))
+    if rows.shape[0] == 1:
+        return with_rank(rows, numbers.ndim)
+    return rows.at[chunk.take(numbers, -2)[..., 0]].get(mode="promise_in_bounds")
+
+
 @dispatch()
 def sweep_tokens(
     heads: tuple[Head, ...],
@@ -83,8 +95,7 @@ def sweep_tokens(
     grouping = Grouping.of(heads[0].x.shape[:-1], 1 if size is None else walk.possible_shards, size)
     rows = grouping.rows if size is None else size // math.prod(grouping.groups)
     per_token = jax.tree.map(grouping.split, ([head.x for head in heads], given.tokens))
-    rank = per_token[0][0].ndim
-    columns = jax.tree.map(lambda c: with_rank(c.ravel(), rank) if c.ndim else c, given.columns)
+    broadcast = ([head.bias for head in heads], given.columns)
     index = next((i for i, flags in enumerate(wanted) if any(flags)), 0)
     head, wants, products = heads[index], wanted[index], walk.products[index]
 
@@ -95,7 +106,8 @@ def sweep_tokens(
 
     def step(sums: Head, chunk: Chunk) -> tuple[Head, Swept]:
         xs, tokens = jax.tree.map(lambda a: chunk.take(a, -2), per_token)
-        parts = [head._replace(x=x) for head, x in zip(heads, xs, strict=True)]
+        biases, columns = jax.tree.map(lambda a: _for_chunk(a, grouping, chunk), broadcast)
+        parts = list(map(Head, xs, (head.kernel for head in heads), biases))
         logits, here = tuple(map(logits_of, parts, walk.products)), Given(tokens, columns)
         summary = walk.objective.summarize(logits, here, walk.classes, differentiated)
         if plan == "recompute":
@@ -109,7 +121,8 @@ def sweep_tokens(
             x = chunk.only_fresh(xs[index], -2)
             sums = sums._replace(kernel=products.add_d_kernel(sums.kernel, x, d_logits))
         if wants.bias:
-            sums = sums._replace(bias=sums.bias + products.d_bias(chunk.only_fresh(d_logits, -2)))
+            d_bias = summed_like(chunk.only_fresh(d_logits, -2), biases[index])
+            sums = sums._replace(bias=sums.bias + d_bias.reshape(sums.bias.shape))
         return sums, Swept(summary, None, d_x, None)
 
     def start(array: Array, flag: bool) -> Array | None:

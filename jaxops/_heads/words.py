@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.arrays import with_rank
+from jaxops._core.arrays import summed_like, with_rank
 from jaxops._core.autodiff import per_leaf
 from jaxops._core.chunks import Chunk, map_along, walk_chunks
 from jaxops._core.dispatch import dispatch
@@ -46,6 +46,8 @@ class _Shards(NamedTuple):
         return x.reshape(*before, self.parts * x.shape[axis], *after)
 
     def take(self, x: Array, block: Chunk, axis: int = -1) -> Array:
+        if not x.ndim or x.shape[axis] != self.words:  # It is the same for all words.
+            return x
         return self.join(block.take(self.split(x, axis), axis), axis)
 
     def take_head(self, head: Head, products: Products, block: Chunk) -> Head:
@@ -93,9 +95,9 @@ def sweep_vocabulary(
     shards = _Shards.of(words, walk)
     tree: Any
     leaves, tree = jax.tree.flatten(given.columns)
-    # A scalar that is to get a gradient is given to each word, and the caller sums over them.
+    # What is to get a gradient is given to each word, and the caller sums over them.
     leaves = [
-        with_rank(jnp.broadcast_to(leaf, (words,)), x.ndim) if flag and not leaf.ndim else leaf
+        with_rank(jnp.broadcast_to(leaf, (*leaf.shape[:-1], words)), x.ndim) if flag else leaf
         for leaf, flag in zip(leaves, wanted_columns, strict=True)
     ]
 
@@ -109,12 +111,12 @@ def sweep_vocabulary(
         if wants.kernel:
             d_kernel = shards.split(products.d_kernel(head.x, d_logits, head.kernel.dtype), axis)
         if wants.bias:
-            d_bias = shards.split(products.d_bias(d_logits))
+            d_bias = shards.split(summed_like(d_logits, head.bias))
         return d_x, Head(None, d_kernel, d_bias)
 
     def step(d_xs: list[Any], block: Chunk) -> tuple[list[Any], Any]:
         parts = [shards.take_head(*pair, block) for pair in zip(heads, walk.products, strict=True)]
-        columns = tree.unflatten(shards.take(c, block) if c.ndim else c for c in leaves)
+        columns = tree.unflatten(shards.take(leaf, block) for leaf in leaves)
         logits = tuple(map(Products.logits, walk.products, parts))
         d_logits, d_columns = walk.objective.pull(
             logits, Given(given.tokens, columns), saved, *cotangents
@@ -122,8 +124,10 @@ def sweep_vocabulary(
         each = zip(parts, wanted, walk.products, d_logits, d_xs, strict=True)
         pulled = [pull_head(block, *arguments) for arguments in each]
         d_leaves = [
-            shards.split(d) if flag and d is not None else None
-            for d, flag in zip(per_leaf(d_columns, columns), wanted_columns, strict=True)
+            shards.split(summed_like(d, leaf)) if flag and d is not None else None
+            for d, leaf, flag in zip(
+                per_leaf(d_columns, columns), jax.tree.leaves(columns), wanted_columns, strict=True
+            )
         ]
         return [d_x for d_x, _ in pulled], ([d_head for _, d_head in pulled], d_leaves)
 

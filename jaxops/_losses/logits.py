@@ -288,7 +288,8 @@ def cross_entropy_inputs(
         labels, indices = per_token(samples.labels, shape, axis), classes.indices(shape)
         shares = _Terms(labelled=weight)
         if smoothing is not None:
-            mass, shares = existing, _Terms(weight * (1 - smoothing), factor * (smoothing / count))
+            spread = factor * samples.class_unit * (smoothing / count)
+            mass, shares = existing, _Terms(weight * (1 - smoothing), spread)
             masked &= shares.spread == 0
     if mass is not None and samples.class_weights is not None:
         mass = mass * samples.class_weights.reshape(along_classes)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxops._core.arrays import cast, leveller, with_rank
 from jaxops._core.checks import nan_unless
@@ -26,6 +26,7 @@ class Samples(NamedTuple):
     counted: Any = None  # Neither ignored nor masked.
     class_weights: Any = None
     class_weight: Any = 1.0  # The label's.
+    class_unit: Any = 1.0  # Times `class_weights`, it gives the scale of `class_weight`.
 
     def reduce(self, losses: Array, reduction: Reduction) -> Array:
         if reduction == "none":
@@ -88,13 +89,21 @@ def weigh_labelled_samples(
     weights = jnp.where(skipped, 0, weights)
     validity = nan_unless(in_range | skipped, dtype)
 
-    class_weights, class_weight = None, jnp.ones_like(weights)
+    class_weights, class_weight, unit = None, jnp.ones_like(weights), jnp.ones((), dtype)
     if targets.class_weights is not None:
         class_weights = cast(targets.class_weights, dtype)
         class_weight = jnp.where(skipped, 0, classes.look_up(class_weights, labels))
-        level = _level_of(class_weight) if reduction == "mean" else 1
-        class_weights = class_weights * jnp.where(jnp.any(class_weight != 0), level, 1)
-        class_weight = class_weight * level * validity
+        if reduction == "mean":
+            # The vector's own level depends on no label, so `vmap` does not copy the vector.
+            level, own = (
+                _level_of(class_weight),
+                classes.across_shards(_level_of(class_weights), lax.pmin),
+            )
+            unit = jnp.where(jnp.any(class_weight != 0), level, 1) / own
+            class_weights, class_weight = class_weights * own, class_weight * level
+        class_weight = class_weight * validity
     factor, divisor, *_ = weigh_samples(weights, given.shape, reduction, dtype, class_weight)
     labels = jnp.where(in_range | skipped, labels, -1)
-    return Samples(factor * validity, divisor, labels, weights != 0, class_weights, class_weight)
+    return Samples(
+        factor * validity, divisor, labels, weights != 0, class_weights, class_weight, unit
+    )

@@ -4,7 +4,6 @@ import functools
 import re
 
 import jax
-import jax.numpy as jnp
 import pytest
 from jax import lax
 
@@ -34,10 +33,10 @@ def training_step(loss=jaxops.linear_cross_entropy, **options):
 
 
 def products(f, *arrays):
-    """The operands' dtypes and the precision of each product that a GPU is given."""
+    """The operands' dtypes and the precision of each distinct product that a GPU is given."""
     text = jax.jit(f).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
-    pattern = r"dot_general.*precision = \[(\w+).*: \(tensor<\w*x(\w+)>, tensor<\w*x(\w+)>\)"
-    return sorted((left, right, precision) for precision, left, right in re.findall(pattern, text))
+    pattern = r"dot_general.*precision = \[(\w+).*: \(tensor<(\w*)x(\w+)>, tensor<(\w*)x(\w+)>\)"
+    return [(a, b, precision) for precision, _, a, _, b in set(re.findall(pattern, text))]
 
 
 @pytest.mark.parametrize("plan", PLANS)
@@ -64,3 +63,33 @@ def test_the_backward_products_that_must_be_float32(plan, dtype, words, precisio
     found = products(step, *head_arrays(256, 64, words, dtype))
     assert sum(left == right == "f32" for left, right, _ in found) == 2
     assert {lowered for *_, lowered in found} == {(precision or "default").upper()}
+
+
+def temporary_bytes(f, *arrays):
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "one")):
+        return jax.jit(f).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize(
+    ("loss", "shared", "mapped"),
+    [
+        (
+            jaxops.linear_cross_entropy,
+            {"class_weights": array(128000), "label_smoothing": array()},
+            {},
+        ),
+        (jaxops.linear_cross_entropy, {}, {"bias": array(64, 128000), "softcap": array(64)}),
+        (jaxops.linear_log_probs, {}, {"temperature": array(64)}),
+        (jaxops.linear_log_probs, {}, {"where": array(64, 128000, dtype="bool")}),
+    ],
+)
+def test_no_option_gives_each_mapped_sequence_a_kernel_gradient(loss, shared, mapped):
+    def total(x, kernel, labels, shared, mapped):
+        return jax.vmap(lambda x, y, own: loss(x, kernel, y, **shared, **own))(
+            x, labels, mapped
+        ).sum()
+
+    arrays = array(64, 256, 1024), array(1024, 128000), array(64, 256, dtype="int32")
+    assert (
+        temporary_bytes(jax.grad(total, (0, 1)), *arrays, shared, mapped) < 400 * MIB
+    )  # The kernel has 500.

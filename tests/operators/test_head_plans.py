@@ -76,6 +76,43 @@ def test_every_option_at_once(name, plan, platform):
         check(quick_jit(run)(op.arguments))
 
 
+@pytest.mark.parametrize(
+    ("name", "plan", "moving"),
+    [
+        case(name, plan, moving, always=(name, plan) == (HEADS[0], "store"))
+        for name in HEADS
+        for plan in PLANS
+        for moving in ("kernel", "everything")
+    ],
+)
+def test_every_option_mapped_around_a_shared_kernel(name, plan, moving):
+    op = with_every_option(name, plan, np.random.default_rng(3))
+    given = op.arguments | op.options
+    scaled = ("x", "bias", "softcap", "temperature", "class_weights", "teacher_bias")
+    mapped = {k: np.float32([given[k], 0.8 * given[k]]) for k in scaled if k in given}
+    where = np.array([given["where"], np.ones(WORDS, bool)])
+    arguments = {"kernel": given["kernel"]} | (mapped if moving == "everything" else {})
+
+    def ours(arguments):
+        def one(own):
+            return getattr(jaxops, name)(**given | own | {"kernel": arguments["kernel"]})
+
+        return jax.vmap(one)({k: arguments.get(k, v) for k, v in mapped.items()} | {"where": where})
+
+    def reference(arguments):
+        def one(i):
+            own = {k: arguments.get(k, v)[i] for k, v in mapped.items()}
+            own |= {"kernel": arguments["kernel"], "where": where[i]}
+            return op.definition(**definitions.widen(op.arguments) | op.options | own)
+
+        return np.array([one(0), one(1)])
+
+    probe = Probe(ours, reference, arguments)
+    y, gradients = quick_jit(lambda a: (ours(a), probe.gradients(a)))(arguments)
+    assert_close(y, reference(arguments))
+    assert_close(probe.slopes_from(gradients), [probe.expected(S), probe.expected(T)])
+
+
 @cpu_only
 @pytest.mark.parametrize(
     ("layout", "plan", "platform"),
