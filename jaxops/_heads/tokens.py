@@ -99,8 +99,8 @@ def sweep_tokens(
     index = next((i for i, flags in enumerate(wanted) if any(flags)), 0)
     head, wants, products = heads[index], wanted[index], walk.products[index]
 
-    def logits_of(head: Head, products: Products) -> Array:
-        if head.kernel.dtype != products.forward and plan == "recompute":
+    def logits_of(head: Head, products: Products, wants: Head) -> Array:
+        if head.kernel.dtype != products.forward and (plan == "recompute" or not any(wants)):
             return logits_by_words(head, products, walk)
         return products.logits(head)
 
@@ -108,7 +108,7 @@ def sweep_tokens(
         xs, tokens = jax.tree.map(lambda a: chunk.take(a, -2), per_token)
         biases, columns = jax.tree.map(lambda a: _for_chunk(a, grouping, chunk), broadcast)
         parts = list(map(Head, xs, (head.kernel for head in heads), biases))
-        logits, here = tuple(map(logits_of, parts, walk.products)), Given(tokens, columns)
+        logits, here = tuple(map(logits_of, parts, walk.products, wanted)), Given(tokens, columns)
         summary = walk.objective.summarize(logits, here, walk.classes, differentiated)
         if plan == "recompute":
             return sums, Swept(summary, None, None, None)

@@ -93,3 +93,10 @@ def test_no_option_gives_each_mapped_sequence_a_kernel_gradient(loss, shared, ma
     assert (
         temporary_bytes(jax.grad(total, (0, 1)), *arrays, shared, mapped) < 400 * MIB
     )  # The kernel has 500.
+
+
+def test_a_teachers_kernel_is_never_converted_whole():
+    loss = functools.partial(jaxops.linear_distillation_loss, optimize="memory")
+    student = array(16384, 1024), array(1024, 128000)
+    teacher = array(16384, 4096), array(4096, 128000, dtype="bfloat16")
+    assert temporary_bytes(jax.grad(loss), *student, *teacher) < 1000 * MIB

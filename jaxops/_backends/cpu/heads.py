@@ -54,4 +54,5 @@ def _on_bits(plain: Function, *arrays: Array, **options: Any) -> Array:
     dtype = data[0].dtype
     if not is_floating(dtype) or dtype.itemsize >= 4:
         return plain(*arrays, **options)
+    data, start = lax.optimization_barrier((data, start))  # Or the bits are copied before the loop.
     return lax.bitcast_convert_type(plain(*map(bits_of, data), start, **options), dtype)
