@@ -144,12 +144,11 @@ def _from_kept(
                 lambda d: cotangent * d, Head(swept.d_x, swept.d_kernel, swept.d_bias)
             )
         head, wants, each = heads[index], wanted[index], products[index]
-        scale, d_logits = cotangent * swept.scale, swept.d_logits
-        x = scale * cast(head.x, each.wide)
+        scaled = cotangent * cast(swept.d_logits, each.wide)
         return Head(
-            scale * each.d_x(d_logits, head.kernel) if wants.x else None,
-            each.d_kernel(x, d_logits, head.kernel.dtype) if wants.kernel else None,
-            scale * cast(d_logits, each.wide) if wants.bias else None,
+            cotangent * each.d_x(swept.d_logits, head.kernel) if wants.x else None,
+            each.d_kernel(head.x, scaled, head.kernel.dtype) if wants.kernel else None,
+            scaled if wants.bias else None,
         )
 
     return tuple(of_head(i) if any(wants) else None for i, wants in enumerate(wanted))

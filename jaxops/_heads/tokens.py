@@ -1,6 +1,5 @@
 """The forward pass of a fused head, a chunk of tokens at a time."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -19,13 +18,9 @@ from jaxops._heads.words import logits_by_words
 
 
 class Swept(NamedTuple):
-    """The objective's summary, and for each head the gradients of the losses that the plan keeps.
-
-    Each token's `d_x` and `d_logits` are still to be multiplied by its `scale`.
-    """
+    """The objective's summary, and for each head the gradients of the losses that the plan keeps."""
 
     summary: Summary
-    scale: Any
     d_x: Any
     d_logits: Any
     d_kernel: Any = None
@@ -53,18 +48,10 @@ def _chunk_size(walk: Walk, heads: tuple[Head, ...], plan: Plan, suggest: Functi
     return size * devices
 
 
-def _directions(walk: Walk, terms: Any, tokens: Any, plan: Plan) -> tuple[Any, Array | None]:
-    """The slope of each token's loss in its terms, and the scale that was taken out of it."""
+def _slopes(walk: Walk, terms: Any, tokens: Any) -> Any:
+    """The slope of each token's loss in its terms."""
     losses, pull = jax.vjp(lambda terms: walk.objective.finish(terms, tokens), terms)
-    (d_terms,) = pull(jnp.ones_like(losses))
-    d_terms = floats_only(d_terms)
-    if plan != "store":
-        return d_terms, None
-    # A token's weight and its cotangent then reach the products together, with one rounding.
-    sizes = [jnp.abs(lax.stop_gradient(d)) for d in jax.tree.leaves(d_terms)]
-    scale = functools.reduce(jnp.maximum, sizes)
-    scale = jnp.where(scale == 0, 1, scale)
-    return jax.tree.map(lambda d: d / scale, d_terms), scale
+    return floats_only(pull(jnp.ones_like(losses))[0])
 
 
 def _for_chunk(array: Array, grouping: Grouping, chunk: Chunk) -> Array:
@@ -111,11 +98,11 @@ def sweep_tokens(
         logits, here = tuple(map(logits_of, parts, walk.products, wanted)), Given(tokens, columns)
         summary = walk.objective.summarize(logits, here, walk.classes, differentiated)
         if plan == "recompute":
-            return sums, Swept(summary, None, None, None)
-        d_terms, scale = _directions(walk, summary.terms, tokens, plan)
+            return sums, Swept(summary, None, None)
+        d_terms = _slopes(walk, summary.terms, tokens)
         d_logits = walk.objective.pull(logits, here, summary.saved, d_terms, None)[0][index]
         if plan == "store":
-            return sums, Swept(summary, scale, None, cast(d_logits, products.backward))
+            return sums, Swept(summary, None, cast(d_logits, products.backward))
         d_x = products.d_x(d_logits, head.kernel) if wants.x else None
         if wants.kernel:
             x = chunk.only_fresh(xs[index], -2)
@@ -123,7 +110,7 @@ def sweep_tokens(
         if wants.bias:
             d_bias = summed_like(chunk.only_fresh(d_logits, -2), biases[index])
             sums = sums._replace(bias=sums.bias + d_bias.reshape(sums.bias.shape))
-        return sums, Swept(summary, None, d_x, None)
+        return sums, Swept(summary, d_x, None)
 
     def start(array: Array, flag: bool) -> Array | None:
         return jnp.zeros_like(array, products.wide) if flag and plan == "accumulate" else None

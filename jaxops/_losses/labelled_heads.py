@@ -54,13 +54,22 @@ def weigh_tokens(
 ) -> Samples:
     """`shape` is that of the logits."""
     if targets.labels is None:
-        return weigh_samples(targets.sample_weights, shape[:-1], reduction, dtype)
+        return _divided(weigh_samples(targets.sample_weights, shape[:-1], reduction, dtype))
 
     def exists(labels: Array) -> Array:
         return options.classes.look_up(cast(where, np.int32), labels) != 0
 
     check = None if where is None else exists
-    return weigh_labelled_samples(targets, options.classes, shape[-1], reduction, dtype, check)
+    return _divided(
+        weigh_labelled_samples(targets, options.classes, shape[-1], reduction, dtype, check)
+    )
+
+
+def _divided(samples: Samples) -> Samples:
+    """With a mean's divisor in the factors, a stored gradient is rounded once, as it is made."""
+    if samples.divisor is None:
+        return samples
+    return samples._replace(factor=samples.factor / samples.divisor, divisor=None)
 
 
 def without_unusable(
