@@ -13,7 +13,7 @@ from jaxops._core.dispatch import Function, variant
 def _tokens_per_chunk(plan: str, hidden: int, words: int, heads: int) -> int:
     """Each chunk reads the kernel, and under "accumulate" also reads and writes its gradient."""
     least = {"accumulate": 2048 // heads, "store": 1024}.get(plan, 256)
-    return max(least, 2**26 // (words * heads) // 128 * 128)
+    return max(least, 2**26 // (max(words, 2 * hidden) * heads) // 128 * 128)
 
 
 @variant("sweep_tokens", "gpu", "tpu")

@@ -146,7 +146,7 @@ def _from_kept(
         head, wants, each = heads[index], wanted[index], products[index]
         scaled = cotangent * cast(swept.d_logits, each.wide)
         return Head(
-            cotangent * each.d_x(swept.d_logits, head.kernel) if wants.x else None,
+            each.scaled_d_x(cotangent, swept.d_logits, head.kernel) if wants.x else None,
             each.d_kernel(head.x, scaled, head.kernel.dtype) if wants.kernel else None,
             scaled if wants.bias else None,
         )

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jaxops._core.arrays import cast
 from jaxops._core.dispatch import dispatch
 
-# In a smaller vocabulary, rounding the logits' gradient would save little and cost accuracy.
-_LEAST_ROUNDED_VOCABULARY = 4096
+# In a head below both sizes, rounding the logits' gradient would save little and cost accuracy.
+_LEAST_ROUNDED_WORDS, _LEAST_ROUNDED_HIDDEN = 4096, 512
 # Under these precisions, the products of the unfused loss stay in bfloat16.
 _BFLOAT16_PRECISIONS = (
     *(None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT),
@@ -56,7 +56,9 @@ class Products(NamedTuple):
         dtype, words = head.kernel.dtype, head.kernel.shape[not transposed]
         narrow = head.x.dtype == dtype and dtype.itemsize == 2 and wide == np.float32
         rounds = narrow and dtype == jnp.bfloat16 and _keeps_bfloat16(precision)
-        rounds = rounds and isinstance(words, int) and words >= _LEAST_ROUNDED_VOCABULARY
+        hidden = head.x.shape[-1]
+        rounds = rounds and isinstance(words * hidden, int)
+        rounds = rounds and (words >= _LEAST_ROUNDED_WORDS or hidden >= _LEAST_ROUNDED_HIDDEN)
         return cls(
             transposed, precision, wide, dtype if narrow else wide, dtype if rounds else wide
         )
@@ -72,6 +74,14 @@ class Products(NamedTuple):
 
     def d_x(self, d_logits: Array, kernel: Array) -> Array:
         return self._contract(d_logits, kernel, int(not self.transposed), self.backward)
+
+    def scaled_d_x(self, scale: Array, d_logits: Array, kernel: Array) -> Array:
+        """`scale * d_x`. Scaling last rounds less, but needs a float32 array of the size of `x`."""
+        words, hidden = d_logits.shape[-1], kernel.shape[int(self.transposed)]
+        if self.backward == self.wide or words > 2 * hidden:
+            return scale * self.d_x(d_logits, kernel)
+        scaled = scale * cast(d_logits, self.wide)
+        return self._replace(wide=self.backward).d_x(scaled, kernel)
 
     def d_kernel(self, x: Array, d_logits: Array, dtype: Any) -> Array:
         """Summed in `wide` and rounded once, if it can be without an array of the kernel's size."""

@@ -49,14 +49,19 @@ def choose_plan(
     if wants.bias and math.prod(head.bias.shape[:-1]) != 1:  # A bias for each sequence.
         return "recompute"
     copies_kernel = head.kernel.dtype != products.backward
+    tokens, hidden = math.prod(head.x.shape[:-1]), head.x.shape[-1]
+    words = head.kernel.shape[products.word_axis]
+    is_static = all(isinstance(size, int) for size in (tokens, hidden, words))
+    if is_static and walk.optimize != "memory" and walk.chunk_size is None:
+        # Chunks need room for parts of `x` and of the kernel, and a float32 gradient of all `x`.
+        few_logits = words <= 4 * hidden and tokens * words <= 2**25
+        if few_logits or (words <= 2 * hidden and head.x.dtype != products.wide):
+            return "store"
     if not (wants.kernel or copies_kernel) and (walk.summed or not wants.bias):
         return "accumulate"
     if walk.optimize == "memory":
         return "recompute"
-
-    tokens, hidden = math.prod(head.x.shape[:-1]), head.x.shape[-1]
-    words = head.kernel.shape[products.word_axis]
-    if not all(isinstance(size, int) for size in (tokens, hidden, words)):
+    if not is_static:
         return "accumulate" if walk.summed else "recompute"
     speed, rounds = walk.optimize == "speed", products.backward != products.wide
     stored_bytes = tokens * words * products.backward.itemsize // (walk.devices or 1)

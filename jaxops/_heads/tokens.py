@@ -18,7 +18,7 @@ from jaxops._heads.words import logits_by_words
 
 
 class Swept(NamedTuple):
-    """The objective's summary, and for each head the gradients of the losses that the plan keeps."""
+    """The objective's summary, and the gradients of the losses that the plan keeps."""
 
     summary: Summary
     d_x: Any
@@ -28,7 +28,7 @@ class Swept(NamedTuple):
 
 
 def _tokens_per_chunk(plan: Plan, hidden: int, words: int, heads: int) -> int:
-    return max(2**24 // (words * heads), 256, min(hidden // 4, 1024))
+    return max(2**24 // (max(words, 2 * hidden) * heads), 256, min(hidden // 4, 1024))
 
 
 def _chunk_size(walk: Walk, heads: tuple[Head, ...], plan: Plan, suggest: Function) -> int | None:

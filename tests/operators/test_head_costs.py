@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 
 import jaxops
+from catalog import peers
 from tests.platforms import cpu_only
 
 pytestmark = cpu_only
@@ -100,3 +101,12 @@ def test_a_teachers_kernel_is_never_converted_whole():
     student = array(16384, 1024), array(1024, 128000)
     teacher = array(16384, 4096), array(4096, 128000, dtype="bfloat16")
     assert temporary_bytes(jax.grad(loss), *student, *teacher) < 1000 * MIB
+
+
+@pytest.mark.parametrize("sizes", [(4096, 4096, 4096), (65536, 4096, 1000), (1024, 1024, 3000)])
+def test_a_small_vocabulary_needs_no_more_memory_than_the_tuned_loss(sizes):
+    ours, tuned = (
+        temporary_bytes(training_step(loss), *head_arrays(*sizes))
+        for loss in (jaxops.linear_cross_entropy, peers.HEAD.tuned)
+    )
+    assert ours <= tuned

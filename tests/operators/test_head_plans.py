@@ -221,12 +221,16 @@ def plan_loss(plan):
 
 
 @pytest.mark.parametrize(
-    ("plan", "tokens"),
-    [case(plan, n, always=n == 127) for plan in PLANS for n in (127, 300, 1000)],
+    ("plan", "sizes"),
+    [
+        case(plan, sizes, always=plan == "store" and sizes[0] == 127)
+        for plan in PLANS
+        for sizes in [(127, 32, 4100), (300, 32, 4100), (1000, 32, 4100), (127, 512, 100)]
+    ],
 )
-def test_bfloat16_is_no_further_from_float64_than_the_unfused_loss(plan, tokens):
-    """From 4,096 words on, the logits' gradient is rounded to bfloat16."""
-    x, kernel, labels = bfloat16_problem(tokens, 32, 4100)
+def test_bfloat16_is_no_further_from_float64_than_the_unfused_loss(plan, sizes):
+    """At these sizes, the logits' gradient is rounded to bfloat16."""
+    x, kernel, labels = bfloat16_problem(*sizes)
     with x64():
         truth = jax.value_and_grad(peers.HEAD.stock, (0, 1))(
             np.float64(x), np.float64(kernel), labels
