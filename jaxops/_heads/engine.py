@@ -11,7 +11,7 @@ from jaxops._core.autodiff import apply_rule, floats_only
 from jaxops._core.dispatch import dispatch
 from jaxops._core.sharding import unsharded_along, vary_together, visible_devices
 from jaxops._heads.linear import Head, Products
-from jaxops._heads.objective import Given, Objective
+from jaxops._heads.objective import Given, Objective, check_differentiable
 from jaxops._heads.options import Options
 from jaxops._heads.plans import Plan, Walk, choose_plan
 from jaxops._heads.tokens import Swept, sweep_tokens
@@ -44,9 +44,9 @@ def _batch(arguments: Any, dims: Any, *, summed: bool, **static: Any) -> Any:
     (heads, given), (head_dims, given_dims) = arguments, dims
     if jax.tree.leaves([dim.kernel for dim in head_dims]):
         return None
-    per_token = ([head.x for head in heads], given.tokens)
-    xs, tokens = jax.vmap(lambda tree: tree, (([d.x for d in head_dims], given_dims.tokens),))(
-        per_token
+    its_dims = [dim.x for dim in head_dims], given_dims.tokens, given_dims.shares
+    xs, tokens, shares = jax.vmap(lambda *trees: trees, its_dims)(
+        [head.x for head in heads], given.tokens, given.shares
     )
 
     def lifted(array: Array, dim: int | None) -> Array:
@@ -62,7 +62,7 @@ def _batch(arguments: Any, dims: Any, *, summed: bool, **static: Any) -> Any:
         ([dim.bias for dim in head_dims], given_dims.columns),
     )
     heads = tuple(map(Head, xs, (head.kernel for head in heads), biases))
-    losses, statistics = fused_head(heads, Given(tokens, columns), summed=False, **static)
+    losses, statistics = fused_head(heads, Given(tokens, columns, shares), summed=False, **static)
     return jnp.sum(losses, tuple(range(1, losses.ndim))) if summed else losses, statistics
 
 
@@ -79,11 +79,12 @@ def fused_head(
     )
     shapes = jax.tree.map(jax.typeof, heads)
 
-    def finish(terms: Any, tokens: Any) -> Array:
-        losses = objective.finish(terms, tokens)
+    def finish(terms: Any, shares: Any) -> Array:
+        losses = objective.finish(terms, shares)
         return jnp.sum(losses) if summed else losses
 
     def forward(wanted: Any, heads: tuple[Head, ...], given: Given) -> tuple[Any, Any]:
+        check_differentiable(wanted[1])
         plan = choose_plan(walk, shapes, *wanted)
         # If the hidden axis is split over devices, every chunk would gather it again.
         whole = tuple(
@@ -97,19 +98,19 @@ def fused_head(
         terms, statistics, _ = swept.summary
         needs_heads = plan != "accumulate" or statistics is not None
         kept = (whole if plan == "store" else heads) if needs_heads else None
-        return (finish(terms, given.tokens), statistics), (kept, given, swept)
+        return (finish(terms, given.shares), statistics), (kept, given, swept)
 
     def backward(wanted: Any, saved: Any, cotangents: Any) -> tuple[Any, Given]:
         (heads, given, swept), (d_losses, d_statistics) = saved, cotangents
-        d_terms = d_tokens = None
+        d_terms = d_shares = None
         if d_losses is not None:
-            pull = jax.vjp(finish, swept.summary.terms, given.tokens)[1]
-            d_terms, d_tokens = floats_only(pull(d_losses))
+            pull = jax.vjp(finish, swept.summary.terms, given.shares)[1]
+            d_terms, d_shares = floats_only(pull(d_losses))
         plan = choose_plan(walk, shapes, *wanted)
         if plan != "recompute" and not jax.tree.leaves(d_statistics):
             d_losses = walk.classes.across_shards(d_losses)
             return _from_kept(plan, products, heads, wanted[0], swept, d_losses), Given(
-                d_tokens, None
+                None, None, d_shares
             )
         tree: Any
         flags, tree = jax.tree.flatten(wanted[1].columns)
@@ -123,7 +124,7 @@ def fused_head(
             wanted=wanted[0],
             wanted_columns=tuple(flags),
         )
-        return d_heads, Given(d_tokens, tree.unflatten(d_columns))
+        return d_heads, Given(None, tree.unflatten(d_columns), d_shares)
 
     return apply_rule(forward, backward, heads, given)
 

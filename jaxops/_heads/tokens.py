@@ -48,9 +48,9 @@ def _chunk_size(walk: Walk, heads: tuple[Head, ...], plan: Plan, suggest: Functi
     return size * devices
 
 
-def _slopes(walk: Walk, terms: Any, tokens: Any) -> Any:
+def _slopes(walk: Walk, terms: Any, shares: Any) -> Any:
     """The slope of each token's loss in its terms."""
-    losses, pull = jax.vjp(lambda terms: walk.objective.finish(terms, tokens), terms)
+    losses, pull = jax.vjp(lambda terms: walk.objective.finish(terms, shares), terms)
     return floats_only(pull(jnp.ones_like(losses))[0])
 
 
@@ -81,7 +81,9 @@ def sweep_tokens(
     size = _chunk_size(walk, heads, plan, tokens_per_chunk)
     grouping = Grouping.of(heads[0].x.shape[:-1], 1 if size is None else walk.possible_shards, size)
     rows = grouping.rows if size is None else size // math.prod(grouping.groups)
-    per_token = jax.tree.map(grouping.split, ([head.x for head in heads], given.tokens))
+    per_token = jax.tree.map(
+        grouping.split, ([head.x for head in heads], given.tokens, given.shares)
+    )
     broadcast = ([head.bias for head in heads], given.columns)
     index = next((i for i, flags in enumerate(wanted) if any(flags)), 0)
     head, wants, products = heads[index], wanted[index], walk.products[index]
@@ -92,14 +94,17 @@ def sweep_tokens(
         return products.logits(head)
 
     def step(sums: Head, chunk: Chunk) -> tuple[Head, Swept]:
-        xs, tokens = jax.tree.map(lambda a: chunk.take(a, -2), per_token)
+        xs, tokens, shares = jax.tree.map(lambda a: chunk.take(a, -2), per_token)
         biases, columns = jax.tree.map(lambda a: _for_chunk(a, grouping, chunk), broadcast)
         parts = list(map(Head, xs, (head.kernel for head in heads), biases))
-        logits, here = tuple(map(logits_of, parts, walk.products, wanted)), Given(tokens, columns)
+        logits, here = (
+            tuple(map(logits_of, parts, walk.products, wanted)),
+            Given(tokens, columns, None),
+        )
         summary = walk.objective.summarize(logits, here, walk.classes, differentiated)
         if plan == "recompute":
             return sums, Swept(summary, None, None)
-        d_terms = _slopes(walk, summary.terms, tokens)
+        d_terms = _slopes(walk, summary.terms, shares)
         d_logits = walk.objective.pull(logits, here, summary.saved, d_terms, None)[0][index]
         if plan == "store":
             return sums, Swept(summary, None, cast(d_logits, products.backward))

@@ -119,7 +119,7 @@ def sweep_vocabulary(
         columns = tree.unflatten(shards.take(leaf, block) for leaf in leaves)
         logits = tuple(map(Products.logits, walk.products, parts))
         d_logits, d_columns = walk.objective.pull(
-            logits, Given(given.tokens, columns), saved, *cotangents
+            logits, Given(given.tokens, columns, None), saved, *cotangents
         )
         each = zip(parts, wanted, walk.products, d_logits, d_xs, strict=True)
         pulled = [pull_head(block, *arguments) for arguments in each]

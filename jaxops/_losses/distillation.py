@@ -144,7 +144,7 @@ def _linear_distillation_loss(
             cap = {"softcap": scalars.get("softcap")}
             extra = cross_entropy_inputs(labelled, cap, where, options.classes, shape, in_head=True)
             objective = Both(divergence, CrossEntropy())
-            given = Given((given.tokens, extra.tokens), (given.columns, extra.columns))
+            given = Given(*zip(given, extra, strict=True))
         losses, _ = fused(objective, heads, given, options, reduction != "none")
         return samples.reduce(losses, reduction)
 

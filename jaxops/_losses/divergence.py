@@ -56,7 +56,7 @@ class _Side(NamedTuple):
 
 class Tokens(NamedTuple):
     masked: Any
-    share: Array
+    unshared: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Divergence:
             if side is None:
                 return g * other.surplus
             own = underflow_absorbs_inf(side.p, side.gap + part)
-            unused = (given.tokens.share == 0) & ~jnp.isfinite(own)
+            unused = given.tokens.unshared & ~jnp.isfinite(own)
             return -side.weight * g * jnp.where(unused, 0, own)
 
         slopes = map(slope, sides, reversed(sides), parts)
@@ -124,12 +124,12 @@ class Divergence:
         )
         return d_logits, d_columns
 
-    def finish(self, terms: Any, tokens: Tokens) -> Array:
+    def finish(self, terms: Any, share: Array) -> Array:
         loss, is_spoilt = terms
-        return zero_absorbs_nan(frozen_where(is_spoilt, tokens.share), loss)
+        return zero_absorbs_nan(frozen_where(is_spoilt, share), loss)
 
 
 def divergence_inputs(share: Array, masked: Any, scalars: dict[str, Any], where: Any) -> Given:
     caps = map(scalars.get, ("softcap", "teacher_softcap"))
     adjustments = tuple(Adjustment(cap, scalars.get("temperature"), where) for cap in caps)
-    return Given(Tokens(masked, share), adjustments)
+    return Given(Tokens(masked, share == 0), adjustments, share)

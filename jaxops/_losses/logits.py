@@ -70,8 +70,7 @@ class _Terms(NamedTuple):
 class _Tokens(NamedTuple):
     labels: Any
     masked: Any
-    shares: _Terms
-    focal_gamma: Any
+    unshared: _Terms  # Where each share is 0.
 
 
 class _Columns(NamedTuple):
@@ -114,7 +113,7 @@ class CrossEntropy:
     def summarize(
         self, logits: tuple[Array, ...], given: Given, classes: Classes, differentiated: bool
     ) -> Summary:
-        (raw,), (tokens, columns) = logits, given
+        (raw,), (tokens, columns, _) = logits, given
         adjust, masked = columns.adjustment, tokens.masked if differentiated else None
         z, peak = adjust(raw, masked), adjust.peak(raw, masked, classes)
         terms, statistics = _Terms(), None
@@ -142,7 +141,7 @@ class CrossEntropy:
             saved = saved._replace(
                 total_mass=classes.sum(columns.mass * slopes) + jnp.zeros_like(peak)
             )
-        if tokens.shares.log_total is not None:
+        if tokens.unshared.log_total is not None:
             terms = terms._replace(log_total=saved.normalizer.log_total)
         return Summary(
             (terms, spoilt([adjust.existing(raw)], tokens.masked, classes)), statistics, saved
@@ -156,7 +155,7 @@ class CrossEntropy:
         d_terms: Any,
         d_statistics: Any,
     ) -> tuple[tuple[Array, ...], Any]:
-        (tokens, columns), normalizer = given, saved.normalizer
+        (tokens, columns, _), normalizer = given, saved.normalizer
         g = _Terms() if d_terms is None else d_terms[0]
         d_log_p, d_entropy, d_log_total, _ = d_statistics or (None,) * 4
         d_labelled = _total(g.labelled, None if d_log_p is None else -d_log_p)
@@ -180,7 +179,7 @@ class CrossEntropy:
             parts.append(
                 -g.spread * normalizer.pull_log_softmax(e, mass * slopes, saved.total_mass)
             )
-            unused = (mass == 0) | (tokens.shares.spread == 0)
+            unused = (mass == 0) | tokens.unshared.spread
             d_mass = g.spread * jnp.where(unused & jnp.isinf(costs), 0, costs)
             d_gamma = None if in_gamma is None else g.spread * mass * in_gamma
         if d_log_total is not None:
@@ -191,13 +190,13 @@ class CrossEntropy:
         d_logits, d_adjustment = pull(_total(*parts))
         return (d_logits,), _Columns(d_adjustment, None, d_mass, d_gamma)
 
-    def finish(self, terms: Any, tokens: _Tokens) -> Array:
-        (labelled, spread, log_total), is_spoilt = terms
-        shares = jax.tree.map(lambda share: frozen_where(is_spoilt, share), tokens.shares)
+    def finish(self, terms: Any, shares: Any) -> Array:
+        ((labelled, spread, log_total), is_spoilt), (shares, focal_gamma) = terms, shares
+        shares = jax.tree.map(lambda share: frozen_where(is_spoilt, share), shares)
         losses = []
         if labelled is not None:
-            if tokens.focal_gamma is not None:
-                labelled = _focal.trace(labelled, tokens.focal_gamma)
+            if focal_gamma is not None:
+                labelled = _focal.trace(labelled, focal_gamma)
             losses.append(zero_absorbs_nan(shares.labelled, labelled))
         if spread is not None:
             losses.append(zero_absorbs_nan(shares.spread, spread))
@@ -299,5 +298,5 @@ def cross_entropy_inputs(
     adjustment = Adjustment(scalars.get("softcap"), scalars.get("temperature"), where)
     each_gamma = None if gamma is None else per_token(gamma, shape, axis)
     labels, masked = jax.tree.map(outliving_row, (labels, None if in_head else masked))
-    tokens = _Tokens(labels, masked, shares, each_gamma)
-    return Given(tokens, _Columns(adjustment, indices, mass, gamma))
+    tokens = _Tokens(labels, masked, jax.tree.map(lambda share: share == 0, shares))
+    return Given(tokens, _Columns(adjustment, indices, mass, gamma), (shares, each_gamma))
