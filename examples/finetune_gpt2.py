@@ -3,7 +3,7 @@
 import numpy as np
 from flax import nnx
 
-from examples import plumbing
+from examples import checkpoints, plumbing
 from examples.gpt2 import GPT2, PADDING, Config, pretrained
 
 
@@ -21,8 +21,8 @@ def main(argv=None):
     if args.tiny:
         model, encode = GPT2(Config(stock=args.stock), rngs), plumbing.encode_bytes
     else:
-        stored, weights, encode = plumbing.load(args.model)
-        model = pretrained(stored, weights, args.stock, rngs)
+        checkpoint, encode = checkpoints.load(args.model)
+        model = pretrained(checkpoint, args.stock, rngs)
     if args.length > model.config.n_positions:
         parser.error(f"--length must be at most {model.config.n_positions} for this model")
     rows = padded_paragraphs(text, encode, args.length)

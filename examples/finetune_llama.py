@@ -7,7 +7,7 @@ import optax
 from flax import nnx
 
 import jaxops
-from examples import plumbing
+from examples import checkpoints, plumbing
 from examples.llama import Config, Llama, pretrained
 
 DPO_BETA = 0.1
@@ -82,9 +82,8 @@ def main(argv=None):
     if args.tiny:
         model, encode = Llama(Config(**options), nnx.Rngs(args.seed)), plumbing.encode_bytes
     else:
-        *stored, encode = plumbing.load(args.model)
-        model = pretrained(*stored, **options)
-        del stored
+        checkpoint, encode = checkpoints.load(args.model)
+        model = pretrained(checkpoint, **options)
 
     tokens, size = np.int32(encode(text)), args.length + 1
     needed = max(args.batch, 2 if args.objective == "dpo" else 1) * size

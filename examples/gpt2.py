@@ -11,39 +11,52 @@ import jaxops
 import jaxops.nnx
 
 PADDING = -100
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The sizes have the names of a Hugging Face `config.json`."""
+    """The fields have the names of a Hugging Face `config.json`. `stock` leaves jaxops out."""
 
     vocab_size: int = 256
     n_positions: int = 128
     n_embd: int = 32
     n_head: int = 2
     n_layer: int = 1
-    dropout: float = 0.1
+    n_inner: int | None = None
+    layer_norm_epsilon: float = 1e-5
+    embd_pdrop: float = 0.1
+    attn_pdrop: float = 0.1
+    resid_pdrop: float = 0.1
     stock: bool = False
 
 
-def _dropout(config, rngs):
-    return (nnx.Dropout if config.stock else jaxops.nnx.Dropout)(config.dropout, rngs=rngs)
+def _dropout(config, rate, rngs):
+    return (nnx.Dropout if config.stock else jaxops.nnx.Dropout)(rate, rngs=rngs)
 
 
 def _layer_norm(config, rngs):
     norm = nnx.LayerNorm if config.stock else jaxops.nnx.LayerNorm
-    return norm(config.n_embd, epsilon=1e-5, use_fast_variance=False, rngs=rngs)
+    return norm(
+        config.n_embd, epsilon=config.layer_norm_epsilon, use_fast_variance=False, rngs=rngs
+    )
 
 
 class Block(nnx.Module):
     def __init__(self, config, rngs):
-        width, self.config = config.n_embd, config
+        width, inner, self.config = config.n_embd, config.n_inner or 4 * config.n_embd, config
         self.ln_1, self.ln_2 = _layer_norm(config, rngs), _layer_norm(config, rngs)
         self.qkv = nnx.Linear(width, 3 * width, rngs=rngs)
         self.out = nnx.Linear(width, width, rngs=rngs)
-        self.up = nnx.Linear(width, 4 * width, rngs=rngs)
-        self.down = nnx.Linear(4 * width, width, rngs=rngs)
-        self.dropout = _dropout(config, rngs)
+        self.up = nnx.Linear(width, inner, rngs=rngs)
+        self.down = nnx.Linear(inner, width, rngs=rngs)
+        self.attention_dropout = _dropout(config, config.attn_pdrop, rngs)
+        self.dropout = _dropout(config, config.resid_pdrop, rngs)
 
     def __call__(self, x):
         nn = jax.nn if self.config.stock else jaxops.nn
@@ -52,7 +65,7 @@ class Block(nnx.Module):
         q, k, v = jnp.split(heads.swapaxes(1, 2), 3, axis=1)
         causal = jnp.tri(length, dtype=bool)[None, None]
         weights = nn.softmax(q @ k.mT * q.shape[-1] ** -0.5, where=causal)
-        attended = (self.dropout(weights) @ v).swapaxes(1, 2).reshape(x.shape)
+        attended = (self.attention_dropout(weights) @ v).swapaxes(1, 2).reshape(x.shape)
         x += self.dropout(self.out(attended))
         return x + self.dropout(self.down(nn.gelu(self.up(self.ln_2(x)))))
 
@@ -64,7 +77,7 @@ class GPT2(nnx.Module):
         self.wpe = nnx.Embed(config.n_positions, config.n_embd, rngs=rngs)
         self.blocks = nnx.List([Block(config, rngs) for _ in range(config.n_layer)])
         self.ln_f = _layer_norm(config, rngs)
-        self.dropout = _dropout(config, rngs)
+        self.dropout = _dropout(config, config.embd_pdrop, rngs)
 
     def __call__(self, tokens):
         """The mean loss of predicting each next token. Rows end in any number of PADDING."""
@@ -83,13 +96,22 @@ class GPT2(nnx.Module):
         return losses.mean(where=labels != PADDING)
 
 
-def pretrained(stored, weights, stock, rngs):
-    """From a Hugging Face config and its weights."""
-    if stored.get("model_type") != "gpt2":
-        raise SystemExit(f"--model must be a GPT-2, got {stored.get('model_type')!r}.")
-    sizes = ("vocab_size", "n_positions", "n_embd", "n_head", "n_layer")
-    model = GPT2(Config(*(stored[size] for size in sizes), stock=stock), rngs)
-    weights = {key.removeprefix("transformer."): array for key, array in weights.items()}
+def pretrained(checkpoint, stock, rngs):
+    """The model in a `checkpoints.Checkpoint`."""
+    checkpoint.require(
+        model_type="gpt2",
+        activation_function="gelu_new",
+        tie_word_embeddings=True,
+        scale_attn_weights=True,
+        scale_attn_by_inverse_layer_idx=False,
+        add_cross_attention=False,
+        pruned_heads=None,
+    )
+    # These are the defaults of `transformers`, which also takes other names for four sizes.
+    default = Config(vocab_size=50257, n_positions=1024, n_embd=768, n_head=12, n_layer=12)
+    fields = checkpoint.fields(dataclasses.asdict(default)) | {"stock": stock}
+    fields |= {name: checkpoint.config[k] for k, name in _ALIASES.items() if k in checkpoint.config}
+    model = GPT2(Config(**fields), rngs)
 
     layers = {"wte": model.wte, "wpe": model.wpe, "ln_f": model.ln_f}
     for i, block in enumerate(model.blocks):
@@ -99,5 +121,8 @@ def pretrained(stored, weights, stock, rngs):
     for path, layer in layers.items():
         for field in nnx.state(layer, nnx.Param):
             key = f"{path}.{'bias' if field == 'bias' else 'weight'}"
-            getattr(layer, field)[...] = jnp.asarray(weights.pop(key))
+            take = checkpoint.take_table if path == "wte" else checkpoint.take
+            parameter = getattr(layer, field)
+            parameter[...] = jnp.asarray(take(key, parameter.shape), jnp.float32)
+    checkpoint.check_all_taken(".attn.bias", ".attn.masked_bias")
     return model

@@ -9,6 +9,7 @@ from flax import nnx
 
 import jaxops
 import jaxops.nnx
+from examples.checkpoints import refuse
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,10 +22,15 @@ class Config:
     num_hidden_layers: int = 2
     num_attention_heads: int = 4
     num_key_value_heads: int = 2
+    head_dim: int | None = None
     rms_norm_eps: float = 1e-5
     rope_theta: float = 10000.0
     dtype: str = "bfloat16"
     stock: bool = False
+
+    @property
+    def head_width(self):
+        return self.head_dim or self.hidden_size // self.num_attention_heads
 
 
 def _norm(config, rngs):
@@ -44,9 +50,10 @@ class Layer(nnx.Module):
     def __init__(self, config, rngs):
         linear = functools.partial(nnx.Linear, use_bias=False, dtype=config.dtype, rngs=rngs)
         width, inner, self.config = config.hidden_size, config.intermediate_size, config
-        shared = width // config.num_attention_heads * config.num_key_value_heads
+        queries = config.head_width * config.num_attention_heads
+        shared = config.head_width * config.num_key_value_heads
         self.input_layernorm = _norm(config, rngs)
-        self.q_proj, self.o_proj = linear(width, width), linear(width, width)
+        self.q_proj, self.o_proj = linear(width, queries), linear(queries, width)
         self.k_proj, self.v_proj = linear(width, shared), linear(width, shared)
         self.post_attention_layernorm = _norm(config, rngs)
         self.gate_proj, self.up_proj = linear(width, inner), linear(width, inner)
@@ -54,10 +61,11 @@ class Layer(nnx.Module):
 
     def __call__(self, x):
         config, h = self.config, self.input_layernorm(x)
-        heads = (*x.shape[:2], -1, config.hidden_size // config.num_attention_heads)
+        heads = (*x.shape[:2], -1, config.head_width)
         q, k, v = (project(h).reshape(heads) for project in (self.q_proj, self.k_proj, self.v_proj))
         q, k = _rotated(q, config.rope_theta), _rotated(k, config.rope_theta)
-        x += self.o_proj(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+        attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        x += self.o_proj(attended.reshape(*x.shape[:2], -1))
         h = self.post_attention_layernorm(x)
         gate, up = self.gate_proj(h), self.up_proj(h)
         return x + self.down_proj(nnx.silu(gate) * up if config.stock else jaxops.swiglu(gate, up))
@@ -93,24 +101,56 @@ def _with_parameters(config, parameters):
     return nnx.merge(graph, state)
 
 
-def pretrained(stored, weights, **options):
-    """From a Hugging Face config and its weights."""
-    stored = stored | (stored.get("rope_parameters") or {})
-    plain = stored.get("rope_type", "default") == "default" and not stored.get("rope_scaling")
-    plain &= not any(name.endswith(".bias") for name in weights)
-    if not (stored.get("model_type") == "llama" and stored.get("tie_word_embeddings") and plain):
-        raise SystemExit("--model must be a Llama with a tied head, no biases and unscaled RoPE.")
-    sizes = [f.name for f in dataclasses.fields(Config) if f.name not in ("dtype", "stock")]
-    config = Config(**{name: stored[name] for name in sizes}, **options)
+# What `transformers` takes for a field that a config leaves out.
+_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": None,
+    "head_dim": None,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+}
+
+
+def pretrained(checkpoint, **options):
+    """The model in a `checkpoints.Checkpoint`. `options` are further fields of its `Config`."""
+    stored = checkpoint.config
+    field = "rope_scaling" if stored.get("rope_scaling") else "rope_parameters"
+    rope = stored.get(field) or {}
+    if rope.get("rope_type", rope.get("type", "default")) != "default":
+        refuse(f"`{field}` is {rope} in config.json, and RoPE must be unscaled")
+    checkpoint.config = {"tie_word_embeddings": False} | stored | rope
+    checkpoint.require(
+        model_type="llama",
+        hidden_act="silu",
+        tie_word_embeddings=True,
+        attention_bias=False,
+        mlp_bias=False,
+        attention_dropout=0.0,
+        rope_interleaved=False,
+        partial_rotary_factor=1.0,
+    )
+    sizes = checkpoint.fields(_DEFAULTS)
+    sizes["num_key_value_heads"] = sizes["num_key_value_heads"] or sizes["num_attention_heads"]
+    config = Config(**sizes, **options)
+    layer = nnx.eval_shape(lambda: Layer(config, nnx.Rngs(0)))
 
     def stacked(path):
-        depth = range(config.num_hidden_layers)
-        return jnp.stack([weights[f"model.layers.{i}.{path}.weight"].T for i in depth])
+        name = path.rpartition(".")[2]
+        ((field, blank),) = nnx.to_pure_dict(nnx.state(getattr(layer, name))).items()
+        names = (f"layers.{i}.{path}.weight" for i in range(config.num_hidden_layers))
+        return name, {field: jnp.stack([checkpoint.take(n, blank.shape[::-1]).T for n in names])}
 
-    layers = {f"{n}_proj": {"kernel": stacked(f"self_attn.{n}_proj")} for n in "qkvo"}
-    layers |= {f"{n}_proj": {"kernel": stacked(f"mlp.{n}_proj")} for n in ("gate", "up", "down")}
-    layers |= {n: {"scale": stacked(n)} for n in ("input_layernorm", "post_attention_layernorm")}
-    table, scale = weights["model.embed_tokens.weight"], weights["model.norm.weight"]
+    paths = [f"self_attn.{n}_proj" for n in "qkvo"] + [
+        f"mlp.{n}_proj" for n in ("gate", "up", "down")
+    ]
+    layers = dict(map(stacked, [*paths, "input_layernorm", "post_attention_layernorm"]))
+    table = checkpoint.take_table("embed_tokens.weight", (config.vocab_size, config.hidden_size))
+    scale = checkpoint.take("norm.weight", (config.hidden_size,))
+    checkpoint.check_all_taken("rotary_emb.inv_freq")
     return _with_parameters(
         config, {"embed_tokens": {"embedding": table}, "layers": layers, "norm": {"scale": scale}}
     )

@@ -1,7 +1,6 @@
-"""What the fine-tuning examples share: the command line, downloads and the training loop."""
+"""What the fine-tuning examples share: the command line and the training loop."""
 
 import argparse
-import json
 import resource
 import sys
 import time
@@ -45,27 +44,6 @@ def parse(parser, argv):
 
 def encode_bytes(text):
     return list(text.encode())
-
-
-def load(model):
-    """The config, the weights and the function from text to token ids of a hub name or folder."""
-    from huggingface_hub import hf_hub_download
-    from safetensors.flax import load_file
-    from tokenizers import Tokenizer
-
-    def path(name):
-        try:
-            found = Path(model, name) if Path(model).is_dir() else hf_hub_download(model, name)
-            return str(Path(found).resolve(strict=True))
-        except (OSError, ValueError) as error:
-            raise SystemExit(
-                f"Found no {name} for the model {model!r}. Give --model a hub name or a folder "
-                f"with that file, or try --tiny.\n{error}"
-            ) from None
-
-    config = json.loads(Path(path("config.json")).read_text())
-    tokenizer = Tokenizer.from_file(path("tokenizer.json"))
-    return config, load_file(path("model.safetensors")), lambda text: tokenizer.encode(text).ids
 
 
 def compare_with_transformers(name, rows, loss):

@@ -1,0 +1,83 @@
+"""Reads a Hugging Face model, and refuses by name whatever an example cannot reproduce."""
+
+import json
+from pathlib import Path
+
+import jax.numpy as jnp
+
+_UNQUANTISED = ("float16", "bfloat16", "float32", "float64")
+# In any architecture, another value of these would change the outputs.
+_ALWAYS_REQUIRED = {"quantization_config": None, "auto_map": None, "is_causal": True}
+
+
+def load(model):
+    """The `Checkpoint` of a hub name or a folder, and its function from text to token ids."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.flax import load_file
+    from tokenizers import Tokenizer
+
+    def path(name):
+        try:
+            found = Path(model, name) if Path(model).is_dir() else hf_hub_download(model, name)
+            return str(Path(found).resolve(strict=True))
+        except (OSError, ValueError) as error:
+            raise SystemExit(
+                f"Found no {name} for the model {model!r}. Give --model a hub name or a folder "
+                f"with that file, or try --tiny.\n{error}"
+            ) from None
+
+    config = json.loads(Path(path("config.json")).read_bytes())
+    tokenizer = Tokenizer.from_file(path("tokenizer.json"))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    checkpoint = Checkpoint(config, load_file(path("model.safetensors")))
+    return checkpoint, lambda text: tokenizer.encode(text).ids
+
+
+def refuse(reason):
+    raise SystemExit(f"This example cannot run that model: {reason}. Give another --model.")
+
+
+class Checkpoint:
+    """A model's `config.json` and its weights. Each weight is to be taken exactly once."""
+
+    def __init__(self, config, weights):
+        self.config = config
+        self._weights = {
+            name.removeprefix("transformer.").removeprefix("model."): array
+            for name, array in weights.items()
+        }
+
+    def fields(self, defaults):
+        """The config's values of these fields. One that is absent or null takes its default."""
+        return {k: v if self.config.get(k) is None else self.config[k] for k, v in defaults.items()}
+
+    def require(self, **supported):
+        """Refuses a config that sets one of these fields to another value."""
+        supported = supported | _ALWAYS_REQUIRED
+        for name, value in self.fields(supported).items():
+            if (value or None) != (supported[name] or None):
+                refuse(f"`{name}` is {value!r} in config.json, and must be {supported[name]!r}")
+
+    def take(self, name, shape):
+        if name not in self._weights:
+            refuse(f"it has no weight `{name}`")
+        array = self._weights.pop(name)
+        if array.dtype.name not in _UNQUANTISED:
+            refuse(f"`{name}` is quantised to {array.dtype}")
+        if array.shape != shape:
+            refuse(f"`{name}` has shape {array.shape}, where config.json implies {shape}")
+        return array
+
+    def take_table(self, name, shape):
+        """The embedding table that is the head too, under either name or both."""
+        stored = [each for each in (name, "lm_head.weight") if each in self._weights]
+        table, *copies = (self.take(each, shape) for each in stored or [name])
+        if not all(jnp.array_equal(table, copy) for copy in copies):
+            refuse(f"`lm_head.weight` differs from `{name}`, and the head must be tied")
+        return table
+
+    def check_all_taken(self, *buffers):
+        """`buffers` are the endings of stored names that hold nothing learned."""
+        if left := [name for name in self._weights if not name.endswith(buffers)]:
+            refuse(f"it has {len(left)} weights that would go unused, such as `{min(left)}`")
