@@ -80,7 +80,10 @@ def test_initializers_can_be_imported():
 @pytest.mark.parametrize("name", ["tanh", "sigmoid", "softmax"])
 def test_jet(name):
     x, series = X[4:6] / 3, [np.cos(X[4:6] * k) for k in (1, 2, 3)]
+    # On JAX 0.12, `jet` cannot enter `jax.nn.softmax`.
+    stock = {"softmax": lambda z: jnp.exp(z) / jnp.exp(z).sum(-1, keepdims=True)}
     ours, theirs = (
-        quick_jit(functools.partial(jet, getattr(m, name)))((x,), (series,)) for m in (nn, jax.nn)
+        quick_jit(functools.partial(jet, f))((x,), (series,))
+        for f in (getattr(nn, name), stock.get(name, getattr(jax.nn, name)))
     )
     assert_close(ours, theirs, 1e-5)
