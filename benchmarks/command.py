@@ -21,13 +21,15 @@ def parser_for(name, description):
     return parser
 
 
-def _describe(name, results):
-    def seconds(facts):
-        return facts.get("seconds", facts.get("modelled_seconds"))
+def seconds(facts):
+    """The measured time if there is one, else the modelled one."""
+    return facts.get("seconds", facts.get("modelled_seconds"))
 
+
+def _describe(name, results):
     def figures(facts):
-        modelled = " modelled" * ("modelled_seconds" in facts)
-        parts = [f"{1e3 * seconds(facts):.3g} ms{modelled}"] if seconds(facts) else []
+        kinds = {"seconds": "ms", "modelled_seconds": "ms modelled"}
+        parts = [f"{1e3 * facts[kind]:.3g} {unit}" for kind, unit in kinds.items() if kind in facts]
         for kind, unit in (("temporary_bytes", "MiB"), ("collective_bytes", "MiB in collectives")):
             if facts.get(kind, 0) >= 2**20:
                 parts.append(f"{facts[kind] / 2**20:.0f} {unit}")

@@ -37,12 +37,17 @@ def head(its_peers, shape, dtype, gradient=True):
     return work
 
 
+def on_table(loss):
+    """`loss` for an embedding table in the kernel's place."""
+    return lambda x, table, labels: loss(x, table.T, labels)
+
+
 def tied(shape, dtype):
     tokens, hidden, words = shape
     ours = functools.partial(jaxops.linear_cross_entropy, transposed=True)
     return Work(
         {f"linear_cross_entropy(tied) {_setting(shape, dtype)}": ours},
-        lambda x, table, labels: peers.HEAD.stock(x, table.T, labels),
+        {name: on_table(loss) for name, loss in peers.HEAD.baselines.items()},
         [Sample((tokens, hidden), dtype), samples.kernel((words, hidden), dtype, hidden_axis=-1)],
         [samples.labels((tokens,), words)],
     )
@@ -79,12 +84,8 @@ def ways_to_call():
         kernel = samples.kernel((words, hidden) if transposed else (hidden, words), dtype)
         inputs = [Sample((*tokens, hidden), dtype), kernel]
         name = f"{name}, {_setting((*tokens, hidden, words), dtype)}"
-        return Work(
-            {name: wrap(ours)}, wrap(peers.HEAD.stock), inputs, [samples.labels(tokens, words)]
-        )
-
-    def on_table(loss):
-        return lambda x, table, labels: loss(x, table.T, labels)
+        baselines = {"stock": wrap(peers.HEAD.stock), "tuned": wrap(peers.HEAD.tuned)}
+        return Work({name: wrap(ours)}, baselines, inputs, [samples.labels(tokens, words)])
 
     def frozen(work):
         return work._replace(inputs=work.inputs[:1], constants=[work.inputs[1], *work.constants])

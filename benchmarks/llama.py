@@ -1,43 +1,88 @@
-"""A Llama's loss in bfloat16: four scanned layers and a tied head, without attention's scores."""
+"""A whole Llama's loss in bfloat16, with scanned layers and a tied head."""
 
 import functools
+import itertools
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 import jaxops
+from benchmarks.heads import on_table
 from benchmarks.work import Work
 from catalog import peers, samples
 from catalog.samples import Sample
 
-LAYERS, WIDTH, INNER, WORDS = 4, 2048, 8192, 128256
+
+class Sizes(NamedTuple):
+    """The defaults are those of Llama-3.2-1B. `batch` is per device."""
+
+    layers: int = 16
+    width: int = 2048
+    inner: int = 8192
+    heads: int = 32
+    key_heads: int = 8
+    vocabulary: int = 128256
+    batch: int = 4
+    length: int = 2048
 
 
-def _loss(norm, gate, head, layers, table, last_scale, tokens, labels):
+SMALL = Sizes(layers=2, width=64, inner=128, heads=4, key_heads=2, vocabulary=512, length=32)
+
+
+def _rotated(x):
+    half = x.shape[-1] // 2
+    angles = jnp.outer(jnp.arange(x.shape[1]), 5e5 ** (-jnp.arange(half) / half))[:, None]
+    cos, sin, a, b = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+
+def _loss(sizes, attend, checkpointed, norm, gate, head):
     def layer(x, w):
         h = norm(x, w["attention_norm"])
-        x += ((h @ w["q"]) * (h @ w["k"]) + h @ w["v"]) @ w["out"]
+        q, k, v = ((h @ w[n]).reshape(*x.shape[:2], -1, sizes.width // sizes.heads) for n in "qkv")
+        x += attend(_rotated(q), _rotated(k), v, is_causal=True).reshape(x.shape) @ w["out"]
         h = norm(x, w["mlp_norm"])
         return x + gate(h @ w["gate"], h @ w["up"]) @ w["down"], None
 
-    x, _ = jax.lax.scan(layer, table[tokens], layers)
-    return head(norm(x, last_scale), table, labels)
+    def loss(layers, table, last_scale, tokens, labels):
+        x, _ = jax.lax.scan(jax.checkpoint(layer) if checkpointed else layer, table[tokens], layers)
+        return head(norm(x, last_scale), table, labels)
+
+    return loss
 
 
-def step(devices):
-    """Each device takes 8,192 tokens."""
-    shapes = dict.fromkeys(("q", "k", "v", "out"), (WIDTH, WIDTH))
-    shapes |= {"gate": (WIDTH, INNER), "up": (WIDTH, INNER), "down": (INNER, WIDTH)}
-    shapes |= {"attention_norm": (WIDTH,), "mlp_norm": (WIDTH,)}
-    layers = {name: samples.kernel((LAYERS, *shape), "bfloat16") for name, shape in shapes.items()}
-    table = samples.kernel((WORDS, WIDTH), "bfloat16", hidden_axis=-1)
-    tokens = samples.labels((4 * devices, 2048), WORDS, ("d",))
+ATTENTIONS = {
+    "default": jax.nn.dot_product_attention,
+    "cuDNN": functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
+}
+
+
+def step(attention, layers, devices=1, sizes=Sizes()):  # noqa: B008
+    """All sides have this `attention`, and "stored" or "checkpointed" `layers`."""
+    width, inner, shared = sizes.width, sizes.inner, sizes.width // sizes.heads * sizes.key_heads
+    shapes = {"q": (width, width), "k": (width, shared), "v": (width, shared)}
+    shapes |= {"out": (width, width), "attention_norm": (width,), "mlp_norm": (width,)}
+    shapes |= {"gate": (width, inner), "up": (width, inner), "down": (inner, width)}
+    weights = {k: samples.kernel((sizes.layers, *shape), "bfloat16") for k, shape in shapes.items()}
+    table = samples.kernel((sizes.vocabulary, width), "bfloat16", hidden_axis=-1)
+    tokens = samples.labels((sizes.batch * devices, sizes.length), sizes.vocabulary, ("d",))
+
+    loss = functools.partial(_loss, sizes, ATTENTIONS[attention], layers == "checkpointed")
     head = functools.partial(jaxops.linear_cross_entropy, transposed=True)
-    ours = jaxops.rms_norm, jaxops.swiglu, head
-    stock = peers.RMS_NORM.stock, peers.SWIGLU.stock, lambda x, w, y: peers.HEAD.stock(x, w.T, y)
+    name = f"step llama, {attention} attention, {layers}" + f", {devices} devices" * (devices > 1)
     return Work(
-        {f"step llama, {devices} device{'s' * (devices > 1)}": functools.partial(_loss, *ours)},
-        functools.partial(_loss, *stock),
-        [layers, table, Sample((WIDTH,), "bfloat16")],
+        {name: loss(jaxops.rms_norm, jaxops.swiglu, head)},
+        {
+            baseline: loss(peers.RMS_NORM.stock, peers.SWIGLU.stock, on_table(stock))
+            for baseline, stock in peers.HEAD.baselines.items()
+        },
+        [weights, table, Sample((width,), "bfloat16")],
         [tokens, tokens],
         mesh={"d": devices},
     )
+
+
+def steps():
+    for devices, *setting in itertools.product((1, 4), ATTENTIONS, ("stored", "checkpointed")):
+        yield step(*setting, devices)

@@ -1,4 +1,4 @@
-"""Times jaxops beside its peers, on whatever backend JAX has, and writes one data file.
+"""Times jaxops beside its peers, on whatever backend JAX has, and writes the data files.
 
 With a filter, it replaces only those workloads in a file from the same machine.
 """
@@ -12,13 +12,14 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import command, heads, steps
+from benchmarks import command, heads, linen_models, steps
 from benchmarks.measuring import Contender, compiled, in_jax, in_torch, race, torch
 from benchmarks.work import Work
 from catalog import models, peers, samples
 from catalog.operators import races
 
 RESULTS = Path(__file__).with_name("results.json")
+LOSS_RESULTS = RESULTS.with_name("losses.json")
 SIZES = {"2^14": (16, 1024), "2^20": (1024, 1024), "10x2^20": (10240, 1024)}
 MODES = {"gradient": True, "forward": False}
 DTYPES = ("float32", "bfloat16")
@@ -45,12 +46,12 @@ def timed(work, rounds, floor=False):
 
     def measure(names):
         ours = {name: in_jax(work, work.ours[name], rounds > 0) for name in names}
-        others = {"stock": in_jax(work, work.stock, rounds > 0)}
+        others = {name: in_jax(work, f, rounds > 0) for name, f in work.baselines.items()}
         on_cpu = jax.default_backend() == "cpu"
         if rounds and torch and work.torch and on_cpu and work.inputs[0].dtype == "float32":
             others["torch"] = in_torch(work)
         if floor:
-            doubling = Work({}, lambda x: 2 * x, work.inputs[:1], [], work.gradient)
+            doubling = Work({}, {"stock": lambda x: 2 * x}, work.inputs[:1], [], work.gradient)
             others["floor"] = in_jax(doubling, doubling.stock)
         return _race(ours, others, rounds)
 
@@ -82,8 +83,8 @@ def switched(name, model, batch, **options):
     return [name], lambda _: _race({name: contender("jaxops")}, {"stock": contender("stock")}, 15)
 
 
-def workloads():
-    for its_peers, rows in races("elementwise", "rows", "loss").items():
+def operators():
+    for its_peers, rows in races("elementwise", "rows").items():
         work = functools.partial(Work.of, its_peers, rows)
         for size, dtype, mode in itertools.product(SIZES, DTYPES, MODES):
             is_main = (dtype, mode) == ("float32", "gradient")
@@ -93,10 +94,37 @@ def workloads():
                     work(f"{size} {dtype} {mode}", SIZES[size], dtype, MODES[mode]), rounds, is_main
                 )
         yield eager(work("eager", (4, 128), "float32"))
-        if its_peers in (peers.NLL, peers.CROSS_ENTROPY):
-            yield timed(work("512x32768 float32 gradient", (512, 32768), "float32"), 15)
         if its_peers in (peers.RMS_NORM, peers.LAYER_NORM):
             yield timed(work("2048x1024 float32 gradient", (2048, 1024), "float32"), 25)
+    for setting in itertools.product(("full", "causal"), DTYPES, MODES):
+        yield timed(steps.attention(*setting), 9)
+    yield from (timed(steps.mlp(name), 15) for name in ("softplus", "tanh", "gelu"))
+    yield from (timed(steps.mlp(name, False), 15) for name in ("tanh", "gelu", "softmax"))
+    for model in models.MODELS:
+        for batch in BATCHES[model.__name__]:
+            yield switched(f"switch {model.__name__}, batch {batch}", model, batch)
+    for name in models.ACTIVATIONS:
+        yield switched(
+            f"switch activation {name}", models.mlp, 8192, activation=name, regularized=False
+        )
+
+
+def losses():
+    for its_peers, rows in races("loss").items():
+        for shape, dtype in [((1024, 1024), "float32"), *(((512, 32768), d) for d in DTYPES)]:
+            setting = f"{shape[0]}x{shape[1]} {dtype}"
+            yield timed(Work.of(its_peers, rows, setting, shape, dtype), 9)
+    yield timed(
+        Work.of(
+            peers.CROSS_ENTROPY,
+            races("loss")[peers.CROSS_ENTROPY],
+            "512x32768 float32 forward",
+            (512, 32768),
+            "float32",
+            False,
+        ),
+        9,
+    )
     for dtype, gradient in itertools.product(DTYPES, MODES.values()):
         yield timed(heads.head(peers.HEAD, (4096, 256, 32768), dtype, gradient), 3)
     for its_peers in (peers.LOG_PROBS, peers.DISTILLING_HEAD):
@@ -105,18 +133,11 @@ def workloads():
     for dtype in DTYPES:
         yield timed(heads.head(peers.HEAD, (8192, 4096, 128256), dtype), 0)
     yield from (timed(work, 0) for work in heads.ways_to_call())
-    for setting in itertools.product(("full", "causal"), DTYPES, MODES):
-        yield timed(steps.attention(*setting), 9)
-    yield from (timed(steps.mlp(name), 15) for name in ("softplus", "tanh", "gelu"))
-    yield from (timed(steps.mlp(name, False), 15) for name in ("tanh", "gelu", "softmax"))
-    yield from (timed(steps.transformer(name), 7) for name in ("gelu", "swiglu"))
-    for model in models.MODELS:
-        for batch in BATCHES[model.__name__]:
-            yield switched(f"switch {model.__name__}, batch {batch}", model, batch)
-    for name in models.ACTIVATIONS:
-        yield switched(
-            f"switch activation {name}", models.mlp, 8192, activation=name, regularized=False
-        )
+    yield from (timed(steps.transformer(name), 5) for name in ("gelu", "swiglu"))
+    yield timed(linen_models.resnet50(32), 0)
+
+
+SUITES = {"operators": (operators, RESULTS), "losses": (losses, LOSS_RESULTS)}
 
 
 def machine():
@@ -133,7 +154,13 @@ def machine():
 
 def main():
     parser = command.parser_for("speed", __doc__)
-    command.run(parser, parser.parse_args(), workloads(), machine(), RESULTS)
+    parser.add_argument("--suite", choices=SUITES, help="default: both, each to its own file")
+    args = parser.parse_args()
+    suites = [suite for name, suite in SUITES.items() if args.suite in (None, name)]
+    if args.filter or args.output:
+        suites = [(lambda chosen=suites: [w for workloads, _ in chosen for w in workloads()], None)]
+    for workloads, output in suites:
+        command.run(parser, args, workloads(), machine(), output)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,12 @@ def _work(name, function, labels, inputs, constants, gradient=True):
     """`function` first takes the operators with these `labels`."""
     rows = [BY_NAME[label] for label in labels]
     ours = functools.partial(function, *(row.ours for row in rows))
-    stock = functools.partial(function, *(row.peers.stock for row in rows))
-    return Work({name: ours}, stock, inputs, constants, gradient)
+    forms = [row.peers.baselines for row in rows]
+    baselines = {
+        baseline: functools.partial(function, *(f.get(baseline, f["stock"]) for f in forms))
+        for baseline in max(forms, key=len)
+    }
+    return Work({name: ours}, baselines, inputs, constants, gradient)
 
 
 def attention(mask, dtype, mode, batch=2, heads=8, length=1024, width=64):

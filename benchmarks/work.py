@@ -11,14 +11,14 @@ from catalog.samples import Sample
 
 
 class Work(NamedTuple):
-    """`ours` maps each result's name to a function. All take the inputs, then the constants.
+    """`ours` and `baselines` map names to functions, which take the inputs, then the constants.
 
     With `gradient`, each also finds its inputs' gradients. `mesh` gives the sizes of the axes that
-    the samples name, and `stated` the traced loops and branches, as `offline.hlo.Program` takes them.
+    the samples name. `stated` settles traced loops and branches, as in `offline.hlo.Program`.
     """
 
     ours: dict
-    stock: Callable
+    baselines: dict
     inputs: list
     constants: list
     gradient: bool = True
@@ -30,7 +30,11 @@ class Work(NamedTuple):
     def of(cls, peers, rows, setting, shape, dtype, gradient=True):
         """Rows of the catalog against the peers that they share."""
         ours = {f"{row.label} {setting}": row.ours for row in rows}
-        return cls(ours, peers.stock, *peers.arguments(shape, dtype), gradient, peers.torch)
+        return cls(ours, peers.baselines, *peers.arguments(shape, dtype), gradient, peers.torch)
+
+    @property
+    def stock(self):
+        return self.baselines["stock"]
 
     def arguments(self):
         """Those of `program`. The last is a random cotangent, unless the result is a scalar."""

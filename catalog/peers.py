@@ -1,4 +1,4 @@
-"""What each operator is raced against: stock JAX at its best, and PyTorch."""
+"""What each operator is raced against: stock JAX, as written and tuned, and PyTorch."""
 
 import functools
 from collections.abc import Callable
@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import linen
 
-from catalog import samples
+from catalog import samples, tuned
 from catalog.samples import Sample
+from catalog.tuned import wide
 
+BASELINES = ("stock", "tuned", "chunked")
 RATE = 0.1
 GROUPS = 32
 ENTROPY_BONUS = 0.01
@@ -25,12 +26,20 @@ def _alone(shape, dtype):
 class Peers(NamedTuple):
     """`torch` takes `torch.nn.functional`. `arguments(shape, dtype)` gives inputs and constants.
 
-    Rows with the same peers are raced together, and share the peers' timings.
+    `stock` is what most people write, `tuned` an expert's form, and `chunked` the expert's form
+    for little memory. Rows with the same peers are raced together, and share the peers' timings.
     """
 
     stock: Callable
     torch: Callable | None
     arguments: Callable = _alone
+    tuned: Callable | None = None
+    chunked: Callable | None = None
+
+    @property
+    def baselines(self):
+        """The forms in stock JAX that there are, by name."""
+        return {name: form for name in BASELINES if (form := getattr(self, name))}
 
 
 def _with_key(shape, dtype):
@@ -92,24 +101,28 @@ def _flax_norm(module):
     return norm
 
 
-def _wide(logits):
-    """At least float32, as anyone who trains in half precision needs."""
-    return logits.astype(jnp.promote_types(logits.dtype, np.float32))
-
-
 def _cross_entropy(logits, labels):
-    return optax.softmax_cross_entropy_with_integer_labels(_wide(logits), labels).mean()
+    return optax.softmax_cross_entropy_with_integer_labels(wide(logits), labels).mean()
 
 
 def _forward_kl(logits, teacher_logits):
-    log_q, log_p = (jax.nn.log_softmax(_wide(z)) for z in (logits, teacher_logits))
+    log_q, log_p = (jax.nn.log_softmax(wide(z)) for z in (logits, teacher_logits))
     return optax.losses.kl_divergence_with_log_targets(log_q, log_p).mean()
 
 
 def _log_probs_with_bonus(x, kernel, labels):
-    log_p = jax.nn.log_softmax(_wide(x @ kernel))
+    log_p = jax.nn.log_softmax(wide(x @ kernel))
     entropy = -jnp.sum(jnp.exp(log_p) * log_p, -1)
     return jnp.take_along_axis(log_p, labels[..., None], -1)[..., 0] + ENTROPY_BONUS * entropy
+
+
+def _tuned_log_probs_with_bonus(x, kernel, labels):
+    logits = x @ kernel
+    return tuned.log_probs(logits, labels) + ENTROPY_BONUS * tuned.entropy(logits)
+
+
+def _and_in_chunks(head):
+    return head, tuned.in_chunks(head)
 
 
 def _torch_kl(F):
@@ -159,21 +172,33 @@ GROUP_NORM = Peers(
     lambda shape, dtype: _with_parameters(2)((4, shape[0] * shape[1] // 512, 128), dtype),
 )
 NLL = Peers(
-    lambda x, labels: -jnp.take_along_axis(x, labels[:, None], -1).mean(dtype=_wide(x).dtype),
+    lambda x, labels: -jnp.take_along_axis(x, labels[:, None], -1).mean(dtype=wide(x).dtype),
     lambda F: F.nll_loss,
     _with_labels,
 )
-CROSS_ENTROPY = Peers(_cross_entropy, lambda F: F.cross_entropy, _with_labels)
+CROSS_ENTROPY = Peers(_cross_entropy, lambda F: F.cross_entropy, _with_labels, tuned.cross_entropy)
 BINARY = Peers(
-    lambda x, y: optax.sigmoid_binary_cross_entropy(x, y).mean(dtype=_wide(x).dtype),
+    lambda x, y: optax.sigmoid_binary_cross_entropy(x, y).mean(dtype=wide(x).dtype),
     lambda F: F.binary_cross_entropy_with_logits,
     lambda shape, dtype: ([Sample(shape, dtype)], [samples.bits(shape, dtype)]),
+    tuned.binary_cross_entropy,
 )
 DISTILLATION = Peers(
     _forward_kl,
     _torch_kl,
     lambda shape, dtype: ([Sample(shape, dtype)], [Sample(shape, dtype, seed=1)]),
+    tuned.forward_kl,
 )
-HEAD = Peers(lambda x, kernel, labels: _cross_entropy(x @ kernel, labels), _torch_head, _head)
-LOG_PROBS = Peers(_log_probs_with_bonus, None, _head)
-DISTILLING_HEAD = Peers(lambda x, w, tx, tw: _forward_kl(x @ w, tx @ tw), None, _two_heads)
+HEAD = Peers(
+    lambda x, kernel, labels: _cross_entropy(x @ kernel, labels),
+    _torch_head,
+    _head,
+    *_and_in_chunks(lambda x, kernel, labels: tuned.cross_entropy(x @ kernel, labels)),
+)
+LOG_PROBS = Peers(_log_probs_with_bonus, None, _head, *_and_in_chunks(_tuned_log_probs_with_bonus))
+DISTILLING_HEAD = Peers(
+    lambda x, w, tx, tw: _forward_kl(x @ w, tx @ tw),
+    None,
+    _two_heads,
+    *_and_in_chunks(lambda x, w, tx, tw: tuned.forward_kl(x @ w, tx @ tw)),
+)

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from benchmarks import command, heads, llama
+from benchmarks import command, heads, linen_models, llama
 from benchmarks.offline.targets import TARGETS
 from benchmarks.work import Work
 from catalog import peers, samples
@@ -38,7 +38,8 @@ def works():
         yield heads.head(its_peers, (8192, 2048, 131072), DTYPE)
     for layout in heads.LAYOUTS:
         yield heads.on_mesh(layout, (16384, 4096, 128256), DTYPE)
-    yield from map(llama.step, (1, 4))
+    yield from llama.steps()
+    yield from linen_models.for_accelerators()
 
 
 def compile_for(target, work, function):
@@ -65,8 +66,8 @@ def measure(target, work, kernels, names):
             print(f"{name}: {1e3 * seconds:.3f} ms modelled in {times} x {step.name}, {results}")
         return found
 
-    stock = facts("stock", work.stock)
-    return {name: {"jaxops": facts("jaxops", work.ours[name]), "stock": stock} for name in names}
+    baselines = {name: facts(name, function) for name, function in work.baselines.items()}
+    return {name: {"jaxops": facts("jaxops", work.ours[name])} | baselines for name in names}
 
 
 def main():

@@ -1,0 +1,133 @@
+"""Models of a realistic size in ordinary Linen, each written once and run under both imports."""
+
+import functools
+
+import flax.linen
+import jax
+import jax.numpy as jnp
+
+import jaxops.linen
+from benchmarks.work import Work
+from catalog import samples
+from catalog.samples import Sample
+
+
+def _under_both_imports(name, build, x):
+    """`build(nn)` gives a module. Its parameters get gradients, from the result's mean square."""
+
+    def loss_under(nn):
+        def loss(variables, x, key):
+            y, _ = build(nn).apply(variables, x, rngs={"dropout": key}, mutable="batch_stats")
+            return jnp.mean(jnp.square(y.astype(jnp.float32)))
+
+        return loss
+
+    def initial(x):
+        return {"params": build(flax.linen).init(jax.random.key(0), x)["params"]}
+
+    shapes = jax.eval_shape(initial, samples.abstract(x))
+    variables = jax.tree.map(lambda a: Sample(a.shape, a.dtype, 0.02), shapes)
+    ours, stock = loss_under(jaxops.linen), loss_under(flax.linen)
+    return Work({f"switch {name}": ours}, {"stock": stock}, [variables], [x, samples.KEY])
+
+
+def transformer(name, batch, length, causal, rate=0.0, width=768, heads=12, blocks=12):
+    """Scanned and checkpointed blocks in bfloat16. `rate` is that of attention's dropout."""
+    half = {"dtype": jnp.bfloat16}
+
+    def build(nn):
+        class Block(nn.Module):
+            @nn.compact
+            def __call__(self, x, mask):
+                attention = nn.MultiHeadDotProductAttention(heads, dropout_rate=rate, **half)
+                x += attention(nn.LayerNorm(**half)(x), mask=mask, deterministic=False)
+                h = nn.gelu(nn.Dense(4 * width, **half)(nn.LayerNorm(**half)(x)))
+                return x + nn.Dense(width, **half)(h), None
+
+        class Transformer(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                stack = nn.scan(
+                    nn.remat(Block),
+                    variable_axes={"params": 0},
+                    split_rngs={"params": True, "dropout": True},
+                    in_axes=nn.broadcast,
+                    length=blocks,
+                )
+                return stack()(x, nn.make_causal_mask(x[..., 0]) if causal else None)[0]
+
+        return Transformer()
+
+    return _under_both_imports(name, build, Sample((batch, length, width), "bfloat16"))
+
+
+def _bottleneck(nn, x, inner, window, stride=1):
+    convolve = functools.partial(nn.Conv, use_bias=False, dtype=x.dtype)
+    norm = functools.partial(nn.BatchNorm, use_running_average=False, dtype=x.dtype)
+    h = nn.relu(norm()(convolve(inner, (1, 1))(x)))
+    h = nn.relu(norm()(convolve(inner, window, stride)(h)))
+    h = norm()(convolve(4 * inner, (1, 1))(h))
+    return nn.relu(
+        h + (x if x.shape == h.shape else norm()(convolve(4 * inner, (1, 1), stride)(x)))
+    )
+
+
+def resnet50(batch):
+    def build(nn):
+        class ResNet(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                x = nn.BatchNorm(use_running_average=False)(nn.Conv(64, (7, 7), 2)(x))
+                x = nn.max_pool(nn.relu(x), (3, 3), (2, 2), "SAME")
+                for stage, blocks in enumerate((3, 4, 6, 3)):
+                    for block in range(blocks):
+                        x = _bottleneck(nn, x, 64 << stage, (3, 3), 1 + (stage > 0 and block == 0))
+                return nn.Dense(1000)(x.mean((1, 2)))
+
+        return ResNet()
+
+    return _under_both_imports(f"ResNet-50, batch {batch}", build, Sample((batch, 224, 224, 3)))
+
+
+def resnet_blocks():
+    """Four bottleneck blocks in bfloat16, with products for their 1 x 1 convolutions."""
+
+    def build(nn):
+        class Blocks(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                def layer(h, width):
+                    h = nn.Dense(width, use_bias=False, dtype=x.dtype)(h)
+                    return nn.BatchNorm(use_running_average=False, dtype=x.dtype)(h)
+
+                for _ in range(4):
+                    x = nn.relu(x + layer(nn.relu(layer(nn.relu(layer(x, 64)), 64)), 256))
+                return x
+
+        return Blocks()
+
+    return _under_both_imports("ResNet blocks", build, Sample((128, 56, 56, 256), "bfloat16"))
+
+
+def handwritten_attention(batch=4, length=2048, heads=16, width=128):
+    """Causal, in bfloat16, with `nn.softmax` on scores that are cast to float32."""
+
+    def attend(nn, q, k, v):
+        scores = jnp.einsum("btnh,bsnh->bnts", q, k).astype(jnp.float32) * width**-0.5
+        weights = nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -1e30))
+        return jnp.einsum("bnts,bsnh->btnh", weights.astype(v.dtype), v)
+
+    ours, stock = (functools.partial(attend, nn) for nn in (jaxops.linen, flax.linen))
+    inputs = [Sample((batch, length, heads, width), "bfloat16", 1.0, seed) for seed in range(3)]
+    return Work({"switch hand-written attention": ours}, {"stock": stock}, inputs, [])
+
+
+gpt = functools.partial(transformer, "GPT", batch=8, length=2048, causal=True)
+
+
+def for_accelerators():
+    yield gpt()
+    yield transformer("ViT", 128, 256, causal=False)
+    yield transformer("GPT with attention dropout", 16, 1024, causal=True, rate=0.1)
+    yield handwritten_attention()
+    yield resnet_blocks()
