@@ -9,10 +9,10 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from catalog.operators import BATCH, VOCABULARY, WIDTH
+from catalog.probe import Probe, S, T
 from tests.compiling import quick_jit
 from tests.contract.rows import assert_close, every_operator_on_request
 from tests.contract.test_transformations import results_of
-from tests.probe import Probe, S, T
 
 MOVES_DATA = r"\b(all-gather|all-to-all|collective-permute)(-start)?\("
 

@@ -8,10 +8,10 @@ from jax import export
 
 from catalog.definitions import is_float, widen
 from catalog.operators import BATCH, OPERATORS
+from catalog.probe import Probe, S, T
 from catalog.ulps import x64
 from tests.compiling import quick_jit
 from tests.contract.rows import assert_close, each, every_operator_on_request
-from tests.probe import Probe, S, T
 
 
 def results_of(op):

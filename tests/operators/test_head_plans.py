@@ -15,13 +15,13 @@ import jaxops
 from benchmarks.heads import LAYOUTS
 from catalog import definitions, peers
 from catalog.operators import OPERATORS, Operator
+from catalog.probe import Probe, S, T
 from catalog.ulps import x64
 from tests.compiling import quick_jit
 from tests.contract.rows import assert_close, case, each
 from tests.contract.test_sharding import MOVES_DATA, largest_result
 from tests.contract.test_transformations import results_of
 from tests.platforms import cpu_only, variants_of
-from tests.probe import Probe, S, T
 
 TOKENS, HIDDEN, WORDS = (4, 9), 8, 28
 # With the sizes above, and no gradient for a cap or class weights, each leads to its plan.

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxops
 from catalog import definitions
+from catalog.probe import Probe, S, T
 from tests.compiling import quick_jit
-from tests.probe import Probe, S, T
 
 LABELLED = ["nll_loss", "cross_entropy", "linear_cross_entropy"]
 BINARY = "binary_cross_entropy_with_logits"
