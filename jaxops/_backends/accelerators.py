@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxops._core.arrays import cast, leveller
 from jaxops._core.dispatch import Function, variant
+from jaxops._core.sharding import visible_devices
 
 
 def _tokens_per_chunk(plan: str, hidden: int, words: int, heads: int) -> int:
@@ -45,3 +47,9 @@ def _measure_rows(plain: Function, x: Array, epsilon: Array, *, span: Any, centr
     gain = lax.rsqrt(variance + epsilon * unit * unit)
     level = 1 / leveller(gain * unit)  # The backward pass needs the scaled row near 1.
     return found._replace(unit=level, gain=gain * (unit / level))
+
+
+@variant("in_order", "gpu", "tpu")
+def _in_order(_: Function, *arrays: Any) -> Any:
+    is_alone = visible_devices(*jax.tree.leaves(arrays)) in (None, 1)
+    return arrays if is_alone else lax.optimization_barrier(arrays)

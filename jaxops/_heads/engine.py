@@ -129,6 +129,12 @@ def fused_head(
     return apply_rule(forward, backward, heads, given)
 
 
+@dispatch()
+def in_order(first: Any, then: Any) -> tuple[Any, Any]:
+    """Returns its arguments. A back end may finish `first` before anything uses `then`."""
+    return first, then
+
+
 def _from_kept(
     plan: Plan,
     products: tuple[Products, ...],
@@ -146,10 +152,12 @@ def _from_kept(
             )
         head, wants, each = heads[index], wanted[index], products[index]
         scaled = cotangent * cast(swept.d_logits, each.wide)
-        return Head(
-            each.scaled_d_x(cotangent, swept.d_logits, head.kernel) if wants.x else None,
-            each.d_kernel(head.x, scaled, head.kernel.dtype) if wants.kernel else None,
-            scaled if wants.bias else None,
+        d_x = each.scaled_d_x(cotangent, swept.d_logits, head.kernel) if wants.x else None
+        # A kernel that was gathered is freed after `d_x`, and its gradient can take its place.
+        d_x, rounded = in_order(
+            jax.tree.map(lambda d: cast(d, head.x.dtype), d_x), cast(scaled, each.backward)
         )
+        d_kernel = each.d_kernel(head.x, rounded, head.kernel.dtype) if wants.kernel else None
+        return Head(d_x, d_kernel, scaled if wants.bias else None)
 
     return tuple(of_head(i) if any(wants) else None for i, wants in enumerate(wanted))
