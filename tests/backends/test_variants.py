@@ -1,11 +1,14 @@
 """Each variant alone, against the plain form of the operator that calls it."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 
+import jaxops
 from benchmarks.offline.hlo import Program
-from catalog import samples
+from catalog import peers, samples
 from catalog.activations import ACTIVATIONS
 from catalog.operators import BY_NAME
 from jaxops._core.dispatch import FUNCTIONS, VARIANTS
@@ -31,10 +34,32 @@ CALLERS = {
     "layer_norm": "weighted_sum standardized_sum",
     "nll_loss": "class_indices at_label",
     "cross_entropy": "rival_sum outliving_row",
-    "linear_cross_entropy": "sweep_tokens add_outer_products take_part put_part",
-    "linear_log_probs(memory)": "sweep_vocabulary depth_sum",
+    "linear_cross_entropy": "add_outer_products",
+    "linear_log_probs(memory)": "depth_sum",
 }
 CALLER_OF = {name: BY_NAME[label] for label, names in CALLERS.items() for name in names.split()}
+
+
+# The others change only a head that is large, sharded or in half precision.
+HEADS = dict.fromkeys(["take_part", "put_part"], ((64, 8, 4096), "bfloat16", {"chunk_size": 16}))
+HEADS["in_order"] = (8, 4, 8), "float32", {"optimize": "speed"}
+HEADS["sweep_tokens"] = (1024, 2, 2**16), "float32", {}
+HEADS["sweep_vocabulary"] = (8, 2, 5120), "float32", {}
+
+
+def program_that_calls(name):
+    """A function and its arguments."""
+    if name in CALLER_OF:
+        return results_of(CALLER_OF[name])[0], [CALLER_OF[name].arguments]
+    shape, dtype, options = HEADS[name]
+    inputs, labels = samples.drawn(peers.HEAD.arguments(shape, dtype))
+    loss = functools.partial(jaxops.linear_cross_entropy, **{"optimize": "memory"} | options)
+    if name == "in_order":
+        inputs = jax.device_put(
+            inputs, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+        )
+        labels = jax.device_get(labels)
+    return jax.value_and_grad(loss, (0, 1)), [*inputs, *labels]
 
 
 def test_every_variant_replaces_a_function():
@@ -42,21 +67,21 @@ def test_every_variant_replaces_a_function():
 
 
 @pytest.mark.parametrize(
-    ("name", "platform"), [case(*key, always=key[1] == "gpu") for key in VARIANTS]
+    ("name", "platform"),
+    [case(*key, always=key[1] == "gpu" and key[0] not in HEADS) for key in VARIANTS],
 )
-def test_a_variant_agrees_with_the_plain_form(name, platform):
-    op, calls = CALLER_OF[name], []
+def test_a_variant_agrees_with_the_plain_form(name, platform, monkeypatch):
+    monkeypatch.setattr("jaxops._heads.words._LOGITS_PER_BLOCK", 1)
 
-    def spy(*arguments, **options):
-        calls.append(name)
-        return VARIANTS[name, platform](*arguments, **options)
-
-    def results(variants):
+    def run(variants):
+        f, arguments = program_that_calls(name)
         with cpu_variants(variants):
-            return quick_jit(results_of(op)[0])(op.arguments)
+            lowered = quick_jit(f).lower(*arguments)
+        return lowered.as_text(), jax.tree.map(np.float32, lowered.compile()(*arguments))
 
-    assert_close(results({name: spy}), results({}), 2e-6)
-    assert calls
+    (program, results), (plain, expected) = run({name: VARIANTS[name, platform]}), run({})
+    assert program != plain
+    assert_close(results, expected, 2e-6)
 
 
 @pytest.mark.parametrize(

@@ -206,3 +206,14 @@ def test_however_it_is_called_it_needs_no_more_memory(work):
             for f in (*work.ours.values(), work.stock)
         )
     assert ours <= 1.001 * stock
+
+
+def test_the_gradient_of_label_weight_is_the_cross_entropy():
+    x, kernel, bias, labels = problem(9, 4, 12)
+
+    def loss(label_weight):
+        options = {"labels": labels, "label_weight": label_weight, "bias": bias, "temperature": 2.0}
+        return jaxops.linear_distillation_loss(x, kernel, -x, kernel, **options)
+
+    expected = unfused(x, kernel, bias, labels, np.full(9, 1 / 9))[0]
+    assert_allclose(quick_jit(jax.grad(loss))(0.0), expected, 1e-6)

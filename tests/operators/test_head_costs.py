@@ -9,6 +9,8 @@ from jax import lax
 
 import jaxops
 from catalog import peers
+from catalog.residuals import saved_bytes
+from jaxops._heads import engine
 from tests.platforms import cpu_only
 
 pytestmark = cpu_only
@@ -110,3 +112,58 @@ def test_a_small_vocabulary_needs_no_more_memory_than_the_tuned_loss(sizes):
         for loss in (jaxops.linear_cross_entropy, peers.HEAD.tuned)
     )
     assert ours <= tuned
+
+
+def test_optimize_memory_saves_nothing_of_the_logits_size():
+    x, kernel, labels = head_arrays(4096, 512, 32768, "bfloat16")
+    loss = functools.partial(jaxops.linear_cross_entropy, optimize="memory")
+    inputs = 2 * (x.size + kernel.size)
+    assert saved_bytes(loss, x, kernel, constants=[labels]) < inputs + 128 * 4096
+
+
+def test_no_more_than_4_gib_of_logits_are_stored():
+    x, kernel, labels = head_arrays(65536, 512, 65536, "bfloat16")
+    assert saved_bytes(jaxops.linear_log_probs, x, kernel, constants=[labels]) < 2**32
+
+
+@pytest.mark.parametrize(("transposed", "whole"), [(False, "[{}, {?}]"), (True, "[{?}, {}]")])
+def test_a_kernel_split_along_its_hidden_axis_is_gathered_before_the_chunks(transposed, whole):
+    """Only the lowered program shows it, since the CPU's compiler would do this unasked."""
+    loss = functools.partial(jaxops.linear_cross_entropy, chunk_size=256, transposed=transposed)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), "d", (jax.sharding.AxisType.Auto,))):
+        text = jax.jit(loss).lower(*head_arrays(4096, 512, 512)).as_text()
+    assert re.search(rf"sharding_constraint.*{re.escape(whole)}.*<512x512xf32>", text)
+
+
+LARGE, FEW_TOKENS, SMALL = (8192, 1024, 32768), (512, 1024, 32768), (4096, 4096, 4096)
+
+
+@pytest.mark.parametrize(
+    ("plan", "sizes", "dtype", "options"),
+    [
+        ("accumulate", LARGE, "float32", {}),
+        ("accumulate", LARGE, "bfloat16", {}),
+        ("accumulate", LARGE, "float32", {"optimize": "speed", "chunk_size": 64}),
+        ("accumulate", LARGE, "float32", {"optimize": "memory", "wanted": 0}),
+        ("accumulate", LARGE, "float32", {"reduction": "none", "wanted": 0}),
+        ("store", FEW_TOKENS, "float32", {}),
+        ("store", (4096, 1024, 32768), "bfloat16", {}),
+        ("store", SMALL, "float32", {}),
+        ("store", LARGE, "bfloat16", {"reduction": "none"}),
+        ("store", LARGE, "float32", {"reduction": "none", "optimize": "speed"}),
+        ("recompute", LARGE, "float32", {"reduction": "none"}),
+        ("recompute", LARGE, "float32", {"optimize": "memory"}),
+        ("recompute", SMALL, "float32", {"optimize": "memory"}),
+        ("recompute", FEW_TOKENS, "float16", {}),
+        ("recompute", FEW_TOKENS, "float32", {"chunk_size": 64}),
+        ("recompute", (2**17, 1024, 32768), "bfloat16", {"reduction": "none"}),
+    ],
+)
+def test_the_choice_of_plan(plan, sizes, dtype, options, monkeypatch):
+    """`wanted` names the arguments to differentiate."""
+    chosen, choose, options = [], engine.choose_plan, dict(options)
+    monkeypatch.setattr(engine, "choose_plan", lambda *a: chosen.append(choose(*a)) or chosen[-1])
+    wanted = options.pop("wanted", (0, 1))
+    step = jax.grad(lambda *a: jaxops.linear_cross_entropy(*a, **options).sum(), wanted)
+    jax.eval_shape(step, *head_arrays(*sizes, dtype))
+    assert chosen[-1] == plan
