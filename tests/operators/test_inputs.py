@@ -94,6 +94,14 @@ BAD_VALUES = [
     ("z_loss", -1.0, lambda x, v: jaxops.linear_cross_entropy(x, np.eye(3), LABELS, z_loss=v)),
     ("log_probs=True", -2.0, lambda x, v: jaxops.nll_loss(x[:, :1] * v, 0 * LABELS)[None]),
     ("labels", 2.0, lambda x, v: BCE(x, np.ones((2, 3)) * v)),
+    ("labels", 1.1, lambda x, v: BCE(x, np.ones((2, 3)) * v, label_smoothing=0.5)),
+    (
+        "where",
+        0.2,
+        lambda x, v: jaxops.cross_entropy(x, np.ones((2, 3)) * v, where=X[0] != X[0, 2]),
+    ),
+    ("epsilon", -1e-9, lambda x, v: jaxops.layer_norm(x, epsilon=v)),
+    ("scale_offset", inf, lambda x, v: jaxops.rms_norm(x, np.ones(3), scale_offset=v)),
 ]
 
 

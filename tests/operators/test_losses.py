@@ -182,6 +182,8 @@ def test_ignore_index_is_compared_by_value():
     logits = np.zeros((1, 200), "f")
     loss = jaxops.cross_entropy(logits, np.uint8([156]), ignore_index=-100)
     assert_allclose(loss, np.log(200), 1e-6)
+    ignoring = jax.jit(lambda labels: jaxops.cross_entropy(logits, labels, ignore_index=-100))
+    assert np.isnan(ignoring(np.uint32([2**32 - 100])))
 
 
 def test_a_wide_label_does_not_wrap_into_a_class():

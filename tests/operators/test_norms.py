@@ -158,3 +158,7 @@ def test_other_axes(axis):
 def test_bad_input(message, call):
     with pytest.raises(ValueError, match=message):
         call(np.ones((2, 4)))
+
+
+def test_a_weak_type_stays_weak():
+    assert jaxops.rms_norm(jnp.full(3, 2.0), np.ones(3, "f")).weak_type
