@@ -37,6 +37,16 @@ def pytest_collection_modifyitems(config, items):
     kept = slow[share - 1 :: shares] if config.getoption("--whole-contract") else []
     left_out = set(slow) - set(kept)
     items[:] = [item for item in items if item not in left_out]
+    config.hook.pytest_deselected(items=list(left_out))
+    if hasattr(config, "workeroutput"):  # xdist does not pass this hook on from its workers.
+        config.workeroutput["deselected"] = [item.nodeid for item in left_out]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    reporter = node.config.pluginmanager.get_plugin("terminalreporter")
+    if left_out := getattr(node, "workeroutput", {}).get("deselected"):
+        reporter.stats["deselected"] = left_out
 
 
 def pytest_terminal_summary(terminalreporter, config):
