@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_testnodedown(node):
     reporter = node.config.pluginmanager.get_plugin("terminalreporter")
     if left_out := getattr(node, "workeroutput", {}).get("deselected"):
-        reporter.stats["deselected"] = left_out
+        reporter.stats["deselected"] = [SimpleNamespace(nodeid=name) for name in left_out]
 
 
 def pytest_terminal_summary(terminalreporter, config):
