@@ -40,13 +40,32 @@ def _describe(name, results):
     return f"{ratio} {name}: " + "; ".join(f"{who} {figures(f)}" for who, f in results.items())
 
 
-def run(parser, args, workloads, machine, default_output):
-    """`workloads` are pairs of names and a function from some of them to their results.
+def matching(workloads, pattern):
+    """`workloads` are pairs of names and a function from some of them to their results."""
+    chosen = [([n for n in names if re.search(pattern, n)], f) for names, f in workloads]
+    return [(names, measure) for names, measure in chosen if names]
 
-    With a filter, it replaces only those results in a file from the same machine.
-    """
-    chosen = [([n for n in names if re.search(args.filter, n)], f) for names, f in workloads]
-    chosen = [(names, measure) for names, measure in chosen if names]
+
+def measure_all(workloads):
+    """Their results by name. Each is printed as it arrives."""
+    results = {}
+    for names, measure in tqdm(workloads, unit="workload", disable=None):
+        for name, found in measure(names).items():
+            results[name] = found
+            tqdm.write(_describe(name, found))
+    return results
+
+
+def write(path, results, **about):
+    """One line per workload and four digits keep the file small and its diffs readable."""
+    rounded = json.loads(json.dumps(results), parse_float=lambda s: float(f"{float(s):.4g}"))
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(r)}" for name, r in rounded.items())
+    path.write_text(f'{json.dumps(about)[:-1]}, "results": {{\n{lines}\n}}}}\n')
+
+
+def run(parser, args, workloads, machine, default_output):
+    """With a filter, it replaces only those results in a file from the same machine."""
+    chosen = matching(workloads, args.filter)
     if not chosen:
         parser.error(f"no workload matches {args.filter!r}; see --list")
     if args.list:
@@ -59,12 +78,6 @@ def run(parser, args, workloads, machine, default_output):
         if stored["machine"] != machine:
             parser.error(f"{output} is from another machine or settings; name another --output")
         results = stored["results"]
-    for names, measure in tqdm(chosen, unit="workload", disable=None):
-        for name, found in measure(names).items():
-            results[name] = found
-            tqdm.write(_describe(name, found))
+    results |= measure_all(chosen)
     if output:
-        # One line per workload and four digits keep the file small and its diffs readable.
-        rounded = json.loads(json.dumps(results), parse_float=lambda s: float(f"{float(s):.4g}"))
-        lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(r)}" for name, r in rounded.items())
-        output.write_text(f'{{"machine": {json.dumps(machine)}, "results": {{\n{lines}\n}}}}\n')
+        write(output, results, machine=machine)

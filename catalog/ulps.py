@@ -26,6 +26,14 @@ def x64(enabled=True):
     return (jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64)(enabled)
 
 
+def allowed_ulps(dtype):
+    """For a value and a slope. An accelerator's own `exp`, `log` and division get 8 more."""
+    if np.dtype(dtype).itemsize == 2:
+        return 1, 1
+    extra = 0 if jax.default_backend() == "cpu" else 8
+    return 4 + extra, 12 + extra
+
+
 def every_number(dtype):
     """All 65,536 inputs of a 16-bit type."""
     return np.arange(2**16, dtype=np.uint16).view(dtype)

@@ -8,6 +8,8 @@ import sys
 import pytest
 from numpy.testing import assert_allclose
 
+import jaxops
+from benchmarks import device, tables
 from examples import finetune_gpt2, finetune_llama
 from tests.contract.rows import case
 
@@ -86,3 +88,19 @@ def test_the_speed_benchmark_writes_its_data(run, tmp_path):
     (results,) = json.loads((tmp_path / "speed.json").read_text())["results"].values()
     assert {"jaxops", "stock", "floor", "control"} <= set(results)
     assert results["jaxops"]["saved_bytes"] == 2**14
+
+
+def test_the_device_command_checks_times_and_feeds_the_report(tmp_path):
+    arguments = [r"^cross_entropy (64x|bfloat16|on)", "--small", f"--output={tmp_path}/cpu.json"]
+    assert device.main(arguments) == 0
+    data = json.loads((tmp_path / "cpu.json").read_text())
+    assert len(data["checks"]) == 2
+    (results,) = data["results"].values()
+    assert all(results[side]["seconds"] > 0 for side in ("jaxops", "stock", "tuned"))
+    assert "2 of 2 checks passed" in tables.on_device(data)
+
+
+def test_the_device_command_fails_on_a_wrong_operator(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(jaxops, "relu6", jaxops.tanh)
+    assert device.main(["^relu6 float32$", "--small", f"--output={tmp_path}/cpu.json"]) == 1
+    assert "FAILED relu6" in capsys.readouterr().out

@@ -7,19 +7,21 @@ from numpy.testing import assert_allclose
 
 import jaxops
 from catalog.activations import ACTIVATIONS, BY_LABEL, CURVED, MPMATH
-from catalog.ulps import every_number, exact, sweep, ulps, value_and_slope
+from catalog.ulps import allowed_ulps, every_number, exact, sweep, ulps, value_and_slope
 from tests.platforms import lowered_for
 
 every_activation = pytest.mark.parametrize("row", ACTIVATIONS, ids=lambda row: row.label)
 
 
-def check_bounds(row, x, bounds, function=None, **parameters):
+def check_bounds(row, x, function=None, **parameters):
     function = function or row.function
     with np.errstate(invalid="ignore"):
         numbers = ~np.isnan(x)
     results = value_and_slope(lambda x: function(x, **parameters), x)
     truths = exact(row, x[numbers], **parameters)
-    for kind, result, truth, bound in zip(("value", "slope"), results, truths, bounds, strict=True):
+    for kind, result, truth, bound in zip(
+        ("value", "slope"), results, truths, allowed_ulps(x.dtype), strict=True
+    ):
         assert result.dtype == x.dtype
         errors = ulps(result[numbers], truth)
         assert errors.max() <= bound, f"{kind} at {x[numbers][errors.argmax()]!r}"
@@ -31,18 +33,18 @@ def check_bounds(row, x, bounds, function=None, **parameters):
 @every_activation
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_every_half_precision_input(row, dtype):
-    check_bounds(row, every_number(dtype), (1, 1))
+    check_bounds(row, every_number(dtype))
 
 
 @every_activation
 @pytest.mark.parametrize(("dtype", "count"), [(np.float32, 200_000), (np.float64, 400)])
 def test_the_whole_range(row, dtype, count, pytestconfig):
     count //= 10 if pytestconfig.getoption("--thinned") else 1
-    check_bounds(row, np.append(sweep(row, dtype, count), dtype("nan")), (4, 12))
+    check_bounds(row, np.append(sweep(row, dtype, count), dtype("nan")))
 
 
 def test_the_exact_gelu_where_xla_is_coarse_in_float64():
-    check_bounds(BY_LABEL["gelu(approximate=False)"], np.linspace(-1.6, 0.4, 600), (4, 12))
+    check_bounds(BY_LABEL["gelu(approximate=False)"], np.linspace(-1.6, 0.4, 600))
 
 
 @pytest.mark.parametrize(
@@ -61,9 +63,7 @@ def test_the_exact_gelu_where_xla_is_coarse_in_float64():
     ],
 )
 def test_other_parameters(name, parameter, value):
-    check_bounds(
-        BY_LABEL[name], sweep(BY_LABEL[name], np.float32, 50_000), (4, 12), **{parameter: value}
-    )
+    check_bounds(BY_LABEL[name], sweep(BY_LABEL[name], np.float32, 50_000), **{parameter: value})
 
 
 def glu_of_ones(x):
@@ -80,15 +80,15 @@ GATED = {
 @pytest.mark.parametrize("name", GATED)
 def test_a_gated_unit_is_as_accurate_as_its_activation(name):
     row = BY_LABEL[name]
-    check_bounds(row, every_number(jnp.bfloat16), (1, 1), GATED[name])
+    check_bounds(row, every_number(jnp.bfloat16), GATED[name])
     for dtype, count in ((np.float32, 200_000), (np.float64, 200)):
-        check_bounds(row, np.append(sweep(row, dtype, count), dtype("nan")), (4, 12), GATED[name])
+        check_bounds(row, np.append(sweep(row, dtype, count), dtype("nan")), GATED[name])
 
 
 @pytest.mark.parametrize("alpha", [-2.0, 0.0])
 def test_swiglu_with_other_parameters(alpha):
     row = BY_LABEL["silu"]
-    check_bounds(row, sweep(row, np.float32, 50_000), (4, 12), GATED["silu"], alpha=alpha)
+    check_bounds(row, sweep(row, np.float32, 50_000), GATED["silu"], alpha=alpha)
 
 
 @pytest.mark.parametrize("row", CURVED, ids=lambda row: row.label)

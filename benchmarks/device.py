@@ -1,0 +1,130 @@
+"""Checks every operator on your device, then times the headline workloads there.
+
+Each time is printed beside the one modelled for an H100. It downloads nothing.
+"""
+
+import argparse
+import functools
+import json
+import re
+import sys
+import time
+from pathlib import Path
+
+import jax
+from tqdm import tqdm
+
+from benchmarks import command, heads, linen_models, llama, speed
+from benchmarks.checks import checks
+from benchmarks.measuring import Contender, compiled, race
+from benchmarks.work import Work
+from catalog import peers, samples
+from catalog.operators import races
+
+RESULTS = Path(__file__).with_name("devices")
+MODELLED = Path(__file__).with_name("offline") / "h100.json"
+DTYPE = "bfloat16"
+
+
+def works(small):
+    """The most telling first, since a slow device may not reach the last."""
+    rows = races("loss")[peers.CROSS_ENTROPY]
+    head = heads.head(peers.HEAD, (256, 64, 4096) if small else (8192, 4096, 128256), DTYPE)
+    yield head._replace(ours=dict(list(head.ours.items())[:2]))
+    shape = (64, 512) if small else (4096, 32768)
+    yield Work.of(peers.CROSS_ENTROPY, rows, f"{shape[0]}x{shape[1]}", shape, DTYPE)
+    for attention in ("cuDNN", "default"):
+        yield llama.step(attention, "checkpointed", sizes=llama.SMALL if small else llama.Sizes())
+    yield linen_models.gpt(**{"length": 16, "width": 48, "blocks": 2} if small else {})
+
+
+def _first_line(error):
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
+
+
+def run_checks(chosen):
+    """Each check's error as a share of its bound, or why it could not run."""
+    shares = {}
+    for check in tqdm(chosen, unit="check", disable=None):
+        try:
+            shares[check.name] = float(f"{check.error() / check.bound:.3g}")
+        except Exception as error:  # One operator's failure must not hide the others' results.
+            shares[check.name] = _first_line(error)
+    return shares
+
+
+def failures(shares):
+    return {name: s for name, s in shares.items() if isinstance(s, str) or not s <= 1}
+
+
+def measure(work, modelled, deadline, names):
+    if time.monotonic() > deadline:
+        tqdm.write(f"No time is left for {names[0]}; raise --minutes.")
+        return {}
+    arguments = functools.cache(lambda: samples.drawn(work.arguments()))
+
+    def contender(function):
+        try:
+            found = compiled(work.program(function), *arguments())
+            found.run()
+        except (RuntimeError, ValueError) as error:  # It does not fit, or there is no cuDNN.
+            return Contender(None, {"failure": _first_line(error)})
+        return found
+
+    def beside_model(name, side, facts):
+        seconds = modelled.get(name, {}).get(side, {}).get("modelled_seconds")
+        return facts | ({"modelled_seconds": seconds} if seconds and "seconds" in facts else {})
+
+    try:
+        jax.eval_shape(work.stock, *samples.abstract([*work.inputs, *work.constants]))
+    except (RuntimeError, ValueError) as error:
+        tqdm.write(f"Left out {names[0]}: {_first_line(error)}")
+        return {}
+    sides = {name: work.ours[name] for name in names} | work.baselines
+    found = race({side: contender(function) for side, function in sides.items()}, rounds=5)
+    return {
+        name: {
+            side: beside_model(name, side, found[name if side == "jaxops" else side])
+            for side in ("jaxops", *work.baselines)
+        }
+        for name in names
+    }
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.device", description=__doc__)
+    parser.add_argument("filter", nargs="?", default="", help="a regular expression for the names")
+    parser.add_argument("--output", type=Path, help="default: a file in benchmarks/devices")
+    parser.add_argument("--small", action="store_true", help="use sizes that suit a CPU")
+    parser.add_argument(
+        "--minutes", type=float, default=8, help="start no workload after so many; default: 8"
+    )
+    args = parser.parse_args(argv)
+    deadline, machine = time.monotonic() + 60 * args.minutes, speed.machine()
+    if jax.default_backend() == "cpu" and not args.small:
+        parser.error("JAX sees no GPU or TPU. Install its CUDA extra, or pass --small")
+    name = re.sub(r"\W+", "_", machine["device"]).lower() + "_small" * args.small
+    args.output = args.output or RESULTS / f"{name}.json"
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+
+    chosen = [c for c in checks(args.small) if re.search(args.filter, c.name)]
+    shares = run_checks(chosen)
+    for name, share in failures(shares).items():
+        print(f"FAILED {name}: {share}" + " times its bound" * (not isinstance(share, str)))
+    print(f"{len(shares) - len(failures(shares))} of {len(shares)} checks passed.")
+
+    modelled = {} if args.small else json.loads(MODELLED.read_text())["results"]
+    workloads = [
+        (work.ours, functools.partial(measure, work, modelled, deadline))
+        for work in works(args.small)
+    ]
+    results = command.measure_all(command.matching(workloads, args.filter))
+    if not (shares or results):
+        parser.error(f"no check or workload matches {args.filter!r}")
+    command.write(args.output, results, machine=machine, checks=shares)
+    print(f"Wrote {args.output}.")
+    return int(bool(failures(shares)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
