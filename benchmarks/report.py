@@ -1,169 +1,145 @@
 """Writes the manual's speed tables and plots from the benchmarks' data files."""
 
 import json
-import re
 import statistics
 
 from matplotlib.figure import Figure
 
+from benchmarks import device, speed
 from benchmarks.offline.targets import TARGETS
-from benchmarks.speed import RESULTS, SIZES
+from benchmarks.tables import (
+    BASELINE_TITLES,
+    comparison,
+    mebibytes,
+    milliseconds,
+    named,
+    on_device,
+    pair,
+    speedup,
+    times,
+    title,
+)
 from catalog.activations import SMOOTH
 from catalog.operators import races
 from tools import pages
 
-DATA = json.loads(RESULTS.read_text())
-FOUND = DATA["results"]
+
+def _read_all(folder):
+    return {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
+
+
+def _labels(*kinds):
+    return [row.label for rows in races(*kinds).values() for row in rows]
+
+
+DATA, LOSS_DATA = (json.loads(path.read_text()) for path in (speed.RESULTS, speed.LOSS_RESULTS))
+FOUND, LOSSES = DATA["results"], LOSS_DATA["results"]
 MAIN = "2^20 float32 gradient"
-HEAD = "linear_cross_entropy 4096x256x32768 float32"
 PEERS = ("stock", "torch")
-LABELS = [row.label for rows in races("elementwise", "rows", "loss").values() for row in rows]
+LABELS = _labels("elementwise", "rows")
+LOSS_ROW = rf"^({'|'.join(_labels('loss'))}) "
 # The main run, then the shorter ones on other processors or with other settings.
 RUNS = {"Main run": FOUND} | {
-    path.stem.replace("_", " ").capitalize(): json.loads(path.read_text())["results"]
-    for path in sorted(RESULTS.with_name("elsewhere").glob("*.json"))
+    stem.replace("_", " ").capitalize(): data["results"]
+    for stem, data in _read_all(speed.RESULTS.with_name("elsewhere")).items()
 }
 MODELLED = {
-    TARGETS[path.stem].title: json.loads(path.read_text())["results"]
-    for path in sorted(RESULTS.with_name("offline").glob("*.json"))
+    TARGETS[stem].title: data["results"] for stem, data in _read_all(device.MODELLED.parent).items()
 }
 
 
-def named(pattern, run=FOUND):
-    return [name for name in run if re.search(pattern, name)]
+def _hardware(about):
+    versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
+    return f"Measured on {about['cores']} cores of an {about['processor']}, with {versions}."
 
 
-def seconds(facts):
-    return facts.get("seconds", facts.get("modelled_seconds"))
-
-
-def speedup(workload, *peers, ours="jaxops", run=FOUND):
-    """Against the fastest of the peers that ran; by default, stock JAX."""
-    found = run[workload]
-    theirs = [seconds(found[peer]) for peer in peers or ["stock"] if peer in found]
-    return min(theirs) / seconds(found[ours]) if all([*theirs, seconds(found[ours])]) else None
-
-
-def times(ratio):
-    return "" if ratio is None else f"{ratio:.2f}x"
-
-
-def milliseconds(facts):
-    if not facts or not seconds(facts):
-        return ""
-    value = 1e3 * seconds(facts)
-    return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
-
-
-def mebibytes(kind="temporary_bytes"):
-    return lambda facts: f"{facts[kind] / 2**20:,.0f}" if kind in facts else facts["failure"]
-
-
-def pair(workload, show, run=FOUND):
-    both = [show(run[workload][side]) for side in ("jaxops", "stock")]
-    return " / ".join(both) if any(both) else ""
-
-
-def title(name):
-    """The operator in code type, and the sizes readable."""
-    name = re.sub(r"^(step|switch|attention|call) ", "", name)
-    name = re.sub(
-        r"^(\w+_\w+|softmax)(?:\((\w+)\))?", lambda m: f"`{m[1]}`{f', {m[2]},' * bool(m[2])}", name
+def _ties(rows):
+    controls = [speedup(found, ours="control") for found in rows if "seconds" in found["control"]]
+    return (
+        f"Raced against itself, stock JAX scored {times(min(controls))} to {times(max(controls))}; "
+        "ratios in that range are ties."
     )
-    return re.sub(r"(?<=\d)x(?=\d)", " x ", name)
-
-
-def comparison(heading, names, run=FOUND, **more):
-    """`more` maps further headings to functions of a name."""
-    kind = "ms" if run is FOUND else "Modelled ms"
-    rows = [
-        [
-            title(name),
-            pair(name, milliseconds, run),
-            times(speedup(name, run=run)),
-            pair(name, mebibytes(), run),
-            *(cell(name) for cell in more.values()),
-        ]
-        for name in names
-    ]
-    return pages.table([heading, kind, "Speed", "Temporary MiB", *more], rows)
 
 
 def machine():
-    about = DATA["machine"]
-    versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
-    controls = [speedup(f"{name} {MAIN}", ours="control") for name in LABELS]
-    return (
-        f"Measured on `{about['device']}`: {about['cores']} cores of an {about['processor']}, with "
-        f"{versions}. Raced against itself in the operators' main setting, stock JAX scored "
-        f"{times(min(controls))} to {times(max(controls))}; ratios in that range are ties."
+    return f"{_hardware(DATA['machine'])} {_ties(FOUND[f'{name} {MAIN}'] for name in LABELS)}"
+
+
+def devices():
+    found = [
+        data for stem, data in _read_all(device.RESULTS).items() if not stem.endswith("_small")
+    ]
+    return "\n\n".join(map(on_device, found)) or "No device has been measured yet."
+
+
+def _modelled(heading, pattern, **more):
+    tables = (
+        comparison(heading.format(name), pattern, run, "modelled ms", **more)
+        for name, run in MODELLED.items()
     )
+    return "\n\n".join(tables).replace(" bfloat16", "")
+
+
+def modelled_models():
+    return _modelled("One {}", "^step (?!.*devices)|^switch ")
 
 
 def modelled_heads():
-    def table(device, run):
-        traffic = {"MiB in collectives": lambda n: pair(n, mebibytes("collective_bytes"), run)}
-        alone = [
-            name for name in named("^linear_|^step", run) if name not in named("split|4 dev", run)
-        ]
-        return [
-            comparison(f"One {device}", alone, run).replace(" bfloat16", ""),
-            comparison(f"Four {device}s", named("split|4 dev", run), run, **traffic).replace(
-                " bfloat16", ""
-            ),
-        ]
+    return _modelled("One {}", f"^linear_(?!.*split)|{LOSS_ROW}")
 
-    return "\n\n".join(part for item in MODELLED.items() for part in table(*item))
+
+def modelled_meshes():
+    def traffic(found):
+        return pair(found, mebibytes("collective_bytes"), "tuned")
+
+    return _modelled("Four {}s", "split|devices", **{"MiB in collectives, jaxops / tuned": traffic})
 
 
 def modelled_operators():
     sizes = ("16384x1024", "8192x4096", "4096x32768")
-    columns = [(device, size) for device in MODELLED for size in sizes]
+    columns = [(name, size) for name in MODELLED for size in sizes]
 
     def line(label):
-        cells = [(MODELLED[device], f"{label} {size}") for device, size in columns]
-        return [f"`{label}`", *(times(speedup(n, run=run)) if n in run else "" for run, n in cells)]
+        cells = [MODELLED[name].get(f"{label} {size}") for name, size in columns]
+        return [f"`{label}`", *(times(found and speedup(found)) for found in cells)]
 
-    header = [f"{device}, {title(size)}" for device, size in columns]
+    header = [f"{name}, {title(size)}" for name, size in columns]
     return pages.table(["Modelled speed", *header], map(line, LABELS))
 
 
 def models():
-    return comparison("Flax model", named("^switch (?!activation)"))
+    return comparison("Flax model", "^switch (?!activation)", FOUND)
 
 
 def steps():
-    def compiling(name):
-        return pair(name, lambda facts: f"{facts['compile_seconds']:.1f}")
+    def compiling(found):
+        return pair(found, lambda facts: f"{facts['compile_seconds']:.1f}")
 
-    return comparison("Step", named("^step "), **{"Compile s": compiling})
+    return comparison("Step", "^step ", FOUND, **{"Compile s": compiling})
 
 
 def attention():
-    return comparison("Attention", named("^attention "))
+    return comparison("Attention", "^attention ", FOUND)
 
 
-def large():
-    names = named(r"^linear_|^\S+ \d{3,}x\d+ ")
-    return comparison(
-        "Work", names, **{"PyTorch ms": lambda n: milliseconds(FOUND[n].get("torch"))}
-    )
+def losses():
+    in_torch = {"PyTorch ms": lambda found: milliseconds(found.get("torch"))}
+    table = comparison("Work", "^(?!call )", LOSSES, **in_torch)
+    return f"{_hardware(LOSS_DATA['machine'])} {_ties(LOSSES.values())}\n\n{table}"
 
 
 def calls():
-    rows = [[title(name), pair(name, mebibytes())] for name in named("^call ")]
-    return pages.table(["`linear_cross_entropy`, called", "Temporary MiB"], rows)
+    return comparison("`linear_cross_entropy`, called", "^call ", LOSSES)
 
 
 def operators():
     def line(name):
-        workload = f"{name} {MAIN}"
-        found = FOUND[workload]
+        found = FOUND[f"{name} {MAIN}"]
         return [
             f"`{name}`",
             *(milliseconds(found.get(who)) for who in ("jaxops", "stock", "torch", "floor")),
-            times(speedup(workload, *PEERS)),
-            pair(workload, mebibytes("saved_bytes")),
+            times(speedup(found, *PEERS)),
+            pair(found, mebibytes("saved_bytes")),
         ]
 
     header = ["Operator", "jaxops", "Stock", "PyTorch", "Floor", "Against the faster peer"]
@@ -173,87 +149,79 @@ def operators():
 def settings():
     columns = {"Forward": "2^20 float32 forward", "bfloat16": "2^20 bfloat16 gradient"}
     columns |= {"bfloat16, forward": "2^20 bfloat16 forward"}
-    columns |= {size: f"{size} float32 gradient" for size in SIZES if size != "2^20"}
+    columns |= {size: f"{size} float32 gradient" for size in speed.SIZES if size != "2^20"}
 
     def line(name):
-        eager = pair(f"{name} eager", lambda facts: f"{1e6 * facts['seconds']:.0f}")
-        return [f"`{name}`", *(times(speedup(f"{name} {c}")) for c in columns.values()), eager]
+        eager = pair(FOUND[f"{name} eager"], lambda facts: f"{1e6 * facts['seconds']:.0f}")
+        ratios = (speedup(FOUND[f"{name} {column}"]) for column in columns.values())
+        return [f"`{name}`", *map(times, ratios), eager]
 
     return pages.table(["Operator", *columns, "Eager µs"], map(line, LABELS))
 
 
 def machines():
     def line(heading, workload, *peers):
-        return [heading, *(times(speedup(workload, *peers, run=run)) for run in RUNS.values())]
+        return [heading, *(times(speedup(run[workload], *peers)) for run in RUNS.values())]
 
     def smooth_mean(run):
-        return statistics.geometric_mean(
-            speedup(f"{r.label} {MAIN}", *PEERS, run=run) for r in SMOOTH
-        )
+        return statistics.geometric_mean(speedup(run[f"{r.label} {MAIN}"], *PEERS) for r in SMOOTH)
 
-    names = (
-        "softplus",
-        "tanh",
-        "silu",
-        "gelu(approximate=False)",
-        "softmax",
-        "dropout",
-        "layer_norm",
-    )
+    names = ["softplus", "tanh", "silu", "gelu(approximate=False)"]
+    names += ["softmax", "dropout", "layer_norm"]
     rows = [
         ["Smooth family, geometric mean", *(times(smooth_mean(run)) for run in RUNS.values())],
         *(line(f"`{name}`", f"{name} {MAIN}", *PEERS) for name in names),
-        *(line(f"Flax {title(name)}", name) for name in named("^switch (?!activation)")),
-        line("Fused head", HEAD),
+        *(line(f"Flax {title(name)}", name) for name in named("^switch (?!activation)", FOUND)),
     ]
     return pages.table(["Work", *RUNS], rows)
 
 
 def headlines():
+    def line(work, where, found, baseline):
+        figures = times(speedup(found, baseline)), pair(found, mebibytes(), baseline)
+        return [work, where, BASELINE_TITLES[baseline], *figures]
+
+    llama, head = "step llama, {} attention, checkpointed", "linear_cross_entropy{} {}"
     large = "8192x4096x128256 bfloat16"
-    modelled = {
-        "Training step of a 4-layer Llama, 8,192 tokens, 128,256 words": "step llama, 1 device",
-        "Head and loss, 8,192 tokens, 4,096 wide, 128,256 words": f"linear_cross_entropy {large}",
-        'The same with `optimize="memory"`': f"linear_cross_entropy(memory) {large}",
-    }
-    measured = {
-        "Training step of a 2-block Flax transformer, 2,048 tokens": "switch transformer, batch 32",
-        "Training step of a 6-layer Flax MLP with dropout, batch 8,192": "switch mlp, batch 8192",
-        "Head and loss, 4,096 tokens, 256 wide, 32,768 words": HEAD,
-    }
-
-    def span(name):
-        ratios = [speedup(name, run=run) for run in RUNS.values()]
-        return " to ".join(dict.fromkeys(f"{ratio:.1f}x" for ratio in (min(ratios), max(ratios))))
-
+    modelled = [
+        (
+            "Llama-3.2-1B step, checkpointed, JAX's default attention",
+            llama.format("default"),
+            "stock",
+        ),
+        ("The same with cuDNN's attention on both sides", llama.format("cuDNN"), "tuned"),
+        ("Linen GPT step, one import changed", "switch GPT", "stock"),
+        ("Head and loss, 8,192 tokens, 4,096 wide, 128,256 words", head.format("", large), "tuned"),
+        ('The same with `optimize="memory"`', head.format("(memory)", large), "chunked"),
+    ]
+    small_head = LOSSES[head.format("", "4096x256x32768 float32")]
+    measured = [
+        (
+            "Linen MLP step with dropout, one import changed",
+            FOUND["switch mlp, batch 8192"],
+            "stock",
+        ),
+        ("Head and loss, 4,096 tokens, 256 wide, 32,768 words", small_head, "tuned"),
+    ]
     rows = [
-        [
-            work,
-            f"{device}, bfloat16, modelled",
-            times(speedup(name, run=run)),
-            pair(name, mebibytes(), run),
-        ]
-        for device, run in MODELLED.items()
-        for work, name in modelled.items()
+        line(work, f"{name}, bfloat16, modelled", run[workload], baseline)
+        for name, run in MODELLED.items()
+        for work, workload, baseline in modelled
     ]
-    rows += [
-        [work, "CPU, float32, measured", span(n), pair(n, mebibytes())]
-        for work, n in measured.items()
-    ]
-    return pages.table(
-        ["Work", "Device", "Speed against stock", "Temporary MiB, jaxops / stock"], rows
-    )
+    rows += [line(work, "CPU, float32, measured", *rest) for work, *rest in measured]
+    header = ["Work", "Device", "Baseline", "Speed", "Temporary MiB, jaxops / baseline"]
+    return pages.table(header, rows)
 
 
 def plot():
-    names = sorted(LABELS, key=lambda name: -speedup(f"{name} {MAIN}"))
+    ratios = {name: speedup(FOUND[f"{name} {MAIN}"]) for name in LABELS}
+    names = sorted(ratios, key=ratios.get, reverse=True)
     figure = Figure((10, 4.4), layout="constrained")
     panel = figure.subplots()
-    labels = [name.removesuffix("_with_logits") for name in names]
-    bars = panel.bar(labels, [speedup(f"{n} {MAIN}") for n in names], color=pages.COLORS["jaxops"])
+    bars = panel.bar(names, [ratios[name] for name in names], color=pages.COLORS["jaxops"])
     panel.bar_label(bars, fmt="%.1f", fontsize=8, padding=2, bbox={"fc": "w", "lw": 0, "pad": 0})
-    panel.axhline(1, color=pages.COLORS["stock"], label="jax.nn, Flax and Optax")
-    panel.set_xticks(range(len(names)), labels, rotation=50, ha="right", rotation_mode="anchor")
+    panel.axhline(1, color=pages.COLORS["stock"], label="jax.nn and Flax")
+    panel.set_xticks(range(len(names)), names, rotation=50, ha="right", rotation_mode="anchor")
     panel.set(ylabel="times as fast", title="Value and gradient, $2^{20}$ float32 elements, CPU")
     panel.margins(x=0.01, y=0.08)
     panel.legend()
@@ -261,8 +229,14 @@ def plot():
 
 
 if __name__ == "__main__":
-    on_accelerators = (modelled_heads, modelled_operators)
-    on_cpu = (machine, models, steps, large, calls, operators, settings, attention, machines)
+    on_accelerators = (
+        devices,
+        modelled_models,
+        modelled_heads,
+        modelled_meshes,
+        modelled_operators,
+    )
+    on_cpu = (machine, models, steps, losses, calls, operators, settings, attention, machines)
     for section in (*on_accelerators, *on_cpu):
         pages.fill(pages.DOCS / "performance.md", section.__name__, section())
     pages.fill(pages.ROOT / "README.md", "headlines", headlines())

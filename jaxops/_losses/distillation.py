@@ -177,7 +177,7 @@ def linear_distillation_loss(
     optimize: Optimize = None,
     chunk_size: int | None = None,
 ) -> Array:
-    r"""`distillation_loss` of two heads, without ever holding all the logits of either.
+    r"""`distillation_loss` of two heads, in less memory than their logits would take.
 
     $$\ell = D(x W + b, \; x_t W_t + b_t) - \text{label weight} \cdot \log q_\text{label}$$
 

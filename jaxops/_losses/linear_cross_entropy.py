@@ -33,7 +33,7 @@ def linear_cross_entropy(
     optimize: Optimize = None,
     chunk_size: int | None = None,
 ) -> Any:
-    r"""`cross_entropy(x @ kernel + bias, labels)`, without ever holding all the logits.
+    r"""`cross_entropy(x @ kernel + bias, labels)`, in less memory than that would take.
 
     $$z = x W + b \qquad \frac{d\ell}{dx} = \frac{d\ell}{dz} \, W^\top \qquad
     \frac{d\ell}{dW} = x^\top \frac{d\ell}{dz}$$
@@ -58,7 +58,8 @@ def linear_cross_entropy(
         axis_name: Inside `shard_map`, the mesh axis that splits the vocabulary into equal, ordered
             parts. Labels and predictions stay global, and every shard gets the same result.
         optimize: "speed" may keep more in order to multiply less. "memory" holds nothing of the
-            size of the kernel or the logits. None needs no more memory than the unfused loss.
+            size of the kernel or the logits. None chooses by dtype and sizes, and may keep the
+            logits' gradient, as the unfused loss does.
         chunk_size: No more than this many tokens' worth of logits exist at once, over all devices.
             Like `optimize`, it changes memory and time, and the result only by rounding.
 

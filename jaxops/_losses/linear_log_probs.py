@@ -29,7 +29,7 @@ def linear_log_probs(
     optimize: Optimize = None,
     chunk_size: int | None = None,
 ) -> Any:
-    r"""Each label's log-probability under a head, without ever holding all the logits.
+    r"""Each label's log-probability under a head, in less memory than the unfused form.
 
     $$z = (x W + b) / T \qquad y = z_\text{label} - \log \sum_j e^{z_j} \qquad
     \frac{dy}{dz_i} = [i = \text{label}] - p_i$$
