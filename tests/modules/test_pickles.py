@@ -1,4 +1,4 @@
-"""`stored/` holds pickles that jaxops 0.1.0 wrote, as dicts keyed by "module:name"."""
+"""`stored/` holds pickles that each release wrote, as dicts keyed by "module:name"."""
 
 import importlib
 import pickle
@@ -24,8 +24,11 @@ CLASSES = [
 ]
 
 
-def load(name):
-    return pickle.loads((STORED / f"{name}-0.1.0.pickle").read_bytes())
+every_release = pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+
+
+def load(name, release):
+    return pickle.loads((STORED / f"{name}-{release}.pickle").read_bytes())
 
 
 def call(module):
@@ -47,8 +50,9 @@ def build(flavor, name, **options):
     return getattr(flavor, name)(*sizes, **options)
 
 
-def test_stored_names_load_as_todays():
-    for key, found in load("names").items():
+@every_release
+def test_stored_names_load_as_todays(release):
+    for key, found in load("names", release).items():
         module, name = key.split(":")
         # Some names of `jaxops.nn` were the top level's own functions.
         assert found in [getattr(m, name, None) for m in (importlib.import_module(module), jaxops)]
@@ -57,14 +61,16 @@ def test_stored_names_load_as_todays():
 @pytest.mark.skipif(
     not hasattr(flax.nnx.PReLU(), "promote_dtype"), reason="a newer Flax wrote them"
 )
-def test_stored_modules_give_todays_results():
-    for key, module in load("modules").items():
+@every_release
+def test_stored_modules_give_todays_results(release):
+    for key, module in load("modules", release).items():
         flavor, name = key.split(":")
-        options = {"kernel_init": jax.nn.initializers.ones} if "linen:Linear" in key else {}
+        has_ones = "linen:Linear" in key and release == "0.1.0"  # Its default had no pickle.
+        options = {"kernel_init": jax.nn.initializers.ones} if has_ones else {}
         today = build(importlib.import_module(flavor), name, **options)
         assert_array_equal(call(module), call(today), key)
     assert_allclose(
-        call(load("modules")["jaxops.linen:CrossEntropyLoss"]),
+        call(load("modules", release)["jaxops.linen:CrossEntropyLoss"]),
         definitions.cross_entropy(abs(X) / 3, LABELS),
         1e-6,
     )
