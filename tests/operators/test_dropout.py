@@ -65,8 +65,10 @@ def test_the_key_reuse_checker_accepts_the_backward_pass():
 
 
 @pytest.mark.parametrize("shape", [(70_001, 70_003), (5, 40_009, 50_021)])
-def test_counters_beyond_32_bits(shape):
+def test_counters_beyond_32_bits(shape, pytestconfig):
     """The compiler draws only the corner that is asked for, so nothing large is allocated."""
+    if pytestconfig.getoption("--variants") not in (None, "cpu"):
+        pytest.skip("about the CPU's own variant")
     corner = tuple(slice(size - 4, size) for size in shape)
     compiled = jax.jit(lambda key: mask_of(shape, key)[corner]).lower(KEY).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**20
