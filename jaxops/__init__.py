@@ -4,7 +4,7 @@ The Flax modules are in `jaxops.nnx` and `jaxops.linen`; `jaxops.nn` stands in f
 """
 
 import importlib as _importlib
-import importlib.util as _importlib_util
+import os as _os
 
 from jaxops import nn
 from jaxops._activations.gated import geglu, glu, swiglu
@@ -39,7 +39,7 @@ from jaxops._losses.nll import nll_loss
 from jaxops._norms import group_norm, layer_norm, rms_norm
 from jaxops._stochastic import alpha_dropout, dropout, rrelu
 
-if _importlib_util.find_spec("jaxops._backends"):  # It only adds speed.
+if _os.environ.get("JAXOPS_VARIANTS") != "0":  # The variants only add speed.
     _importlib.import_module("jaxops._backends")
 
 __version__ = "0.2.0"

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import Axes, cast, keep_weak, row_sum, working_dtype
+from jaxops._core.arrays import cast, keep_weak, row_sum, working_dtype
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import (
     FINITE,
     NONNEGATIVE,
-    Input,
     as_axes,
     as_int,
     as_real,
@@ -21,8 +20,9 @@ from jaxops._core.checks import (
     nan_unless,
     shape_of,
 )
-from jaxops._core.settings import always_jit
+from jaxops._core.compiling import always_jit
 from jaxops._core.sharding import with_auto_axes
+from jaxops._core.types import Axes, Input
 from jaxops._math.moments import Span, measure_rows, standardized_sum
 
 

@@ -15,7 +15,6 @@ from jaxops._core.checks import (
     ANYTHING,
     FINITE,
     UNIT_INTERVAL,
-    Input,
     as_array,
     as_axis,
     as_bool,
@@ -26,9 +25,10 @@ from jaxops._core.checks import (
     nan_unless,
     shape_of,
 )
+from jaxops._core.compiling import always_jit
 from jaxops._core.elementwise import Declared, elementwise
-from jaxops._core.settings import always_jit
 from jaxops._core.sharding import explicit_sharding
+from jaxops._core.types import Input
 from jaxops._math.random import GENERATORS, Generator, as_key, bernoulli, uniform
 
 _SELU_FLOOR = -SELU_ALPHA * SELU_GAMMA

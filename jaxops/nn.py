@@ -20,9 +20,9 @@ from jaxops._activations.gated import glu
 from jaxops._activations.piecewise import hard_swish
 from jaxops._activations.rectifiers import celu, elu, relu6
 from jaxops._activations.smooth import log_sigmoid, mish, sigmoid, soft_sign, tanh
-from jaxops._core.checks import Input as _Input
 from jaxops._core.checks import as_array as _as_array
 from jaxops._core.elementwise import defaults_compiled_in as _defaults_compiled_in
+from jaxops._core.types import Input as _Input
 
 
 @_defaults_compiled_in

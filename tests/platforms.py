@@ -1,12 +1,13 @@
 """Runs on the CPU what another platform would be given."""
 
 import contextlib
+import sys
 
 import jax
 import pytest
 from jax import export
 
-from jaxops._core import dispatch
+from jaxops._core.dispatch import Dispatched
 
 PLATFORMS = ("cpu", "gpu", "tpu", "plain")
 cpu_only = pytest.mark.skipif(
@@ -28,18 +29,27 @@ def lowered_for(platform, f):
     return run
 
 
+def _dispatched_functions():
+    modules = [module for name, module in sys.modules.items() if name.startswith("jaxops._")]
+    return {f for module in modules for f in vars(module).values() if isinstance(f, Dispatched)}
+
+
+FUNCTIONS = {f.plain.__name__: f for f in _dispatched_functions()}
+VARIANTS = {
+    (name, platform): variant
+    for name in sorted(FUNCTIONS)
+    for platform, variant in FUNCTIONS[name].variants.items()
+}
+
+
 @contextlib.contextmanager
 def cpu_variants(variants):
     """The CPU gets these variants, by name, and no others. Compiled programs keep theirs."""
-    others = {key: f for key, f in dispatch.VARIANTS.items() if key[1] != "cpu"}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            dispatch, "VARIANTS", others | {(name, "cpu"): f for name, f in variants.items()}
-        )
+        for name, function in FUNCTIONS.items():
+            patch.setitem(function.variants, "cpu", variants.get(name))
         yield
 
 
 def variants_of(platform):
-    return cpu_variants(
-        {name: f for (name, its), f in dispatch.VARIANTS.items() if its == platform}
-    )
+    return cpu_variants({name: f for (name, its), f in VARIANTS.items() if its == platform})

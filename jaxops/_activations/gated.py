@@ -3,9 +3,10 @@
 from jax import Array
 
 from jaxops._activations.smooth import _gelu, choose_gelu
-from jaxops._core.checks import FINITE, Input, as_axis, as_real, shape_of
+from jaxops._core.checks import FINITE, as_axis, as_real, shape_of
+from jaxops._core.compiling import always_jit
 from jaxops._core.elementwise import Declared, elementwise
-from jaxops._core.settings import always_jit
+from jaxops._core.types import Input
 from jaxops._math import gelus
 from jaxops._math.halves import halves
 from jaxops._math.logistic import Logistic, Swish, logistic_gate, swish_gate

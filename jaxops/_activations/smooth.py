@@ -4,8 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.arrays import at_least, at_most
-from jaxops._core.checks import FINITE, NONZERO, NUMBER, Input, as_bool
+from jaxops._core.checks import FINITE, NONZERO, NUMBER, as_bool
 from jaxops._core.elementwise import Declared, Elementwise, defaults_compiled_in, elementwise
+from jaxops._core.types import Input
 from jaxops._math import gelus, hyperbolic
 from jaxops._math.logistic import Logistic, Swish
 from jaxops._math.products import underflow_absorbs_inf

@@ -6,20 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.arrays import (
-    Axes,
-    cast,
-    keep_weak,
-    masked,
-    row_peak,
-    widened,
-    with_rank,
-    working_dtype,
-)
+from jaxops._core.arrays import cast, keep_weak, masked, row_peak, widened, with_rank, working_dtype
 from jaxops._core.autodiff import apply_rule
-from jaxops._core.checks import Input, as_axes, as_mask, as_real, check_broadcasts_to, shape_of
-from jaxops._core.dispatch import dispatch
-from jaxops._core.settings import always_jit
+from jaxops._core.checks import as_axes, as_mask, as_real, check_broadcasts_to, shape_of
+from jaxops._core.compiling import always_jit
+from jaxops._core.dispatch import Dispatched
+from jaxops._core.types import Axes, Input
 from jaxops._math import softmax as rows
 from jaxops._math.classes import Classes
 
@@ -37,7 +29,7 @@ def _probabilities(x: Array, where: Array | None, denominator: rows.Denominator)
     return masked(denominator.probabilities(_logits(x, where)), where, 0)  # Beside a NaN too.
 
 
-@dispatch()
+@Dispatched
 def softmax_forward(
     x: Array, where: Array | None, *, axes: Axes, reused: bool
 ) -> tuple[Array, Any]:
@@ -46,7 +38,7 @@ def softmax_forward(
     return cast(rows.reused_probabilities(p) if reused else p, x.dtype), denominator
 
 
-@dispatch()
+@Dispatched
 def softmax_backward(
     kept: Array, where: Array | None, denominator: rows.Denominator, cotangent: Array, *, axes: Axes
 ) -> Array:
@@ -61,7 +53,7 @@ def softmax_backward(
 def _softmax(x: Array, where: Array | None, axes: Axes) -> Array:
     def forward(wanted: Any, x: Array, where: Array | None) -> tuple[Array, Any]:
         if not wanted[0] and where is None:
-            return rows.softmax_value(x, axes=axes), None
+            return rows.batched_softmax_value(x, axes=axes), None
         p, denominator = softmax_forward(x, where, axes=axes, reused=wanted[0] and _keeps_result(x))
         return p, (p if _keeps_result(x) else x, where, denominator)
 
@@ -71,14 +63,14 @@ def _softmax(x: Array, where: Array | None, axes: Axes) -> Array:
     return apply_rule(forward, backward, x, where)
 
 
-@dispatch()
+@Dispatched
 def log_softmax_forward(x: Array, where: Array | None, *, axes: Axes) -> tuple[Array, Any]:
     z = _logits(x, where)
     normalizer = rows.Normalizer.of(z, row_peak(z, axes), Classes(axes))
     return cast(masked(normalizer.log_probabilities(z), where, -jnp.inf), x.dtype), normalizer
 
 
-@dispatch()
+@Dispatched
 def log_softmax_backward(
     x: Array, where: Array | None, normalizer: rows.Normalizer, cotangent: Array, *, axes: Axes
 ) -> Array:

@@ -8,8 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.arrays import cast, leveller
-from jaxops._core.dispatch import Function, variant
 from jaxops._core.sharding import visible_devices
+from jaxops._heads.engine import in_order
+from jaxops._heads.tokens import sweep_tokens
+from jaxops._heads.words import sweep_vocabulary
+from jaxops._math.moments import Span, Standardizer, measure_rows
 
 
 def _tokens_per_chunk(plan: str, hidden: int, words: int, heads: int) -> int:
@@ -18,23 +21,23 @@ def _tokens_per_chunk(plan: str, hidden: int, words: int, heads: int) -> int:
     return max(least, 2**26 // (max(words, 2 * hidden) * heads) // 128 * 128)
 
 
-@variant("sweep_tokens", "gpu", "tpu")
-def _sweep_tokens(plain: Function, *arrays: Any, **options: Any) -> Any:
-    return plain(*arrays, **options, tokens_per_chunk=_tokens_per_chunk)
+@sweep_tokens.variant("gpu", "tpu")
+def _sweep_tokens(*arrays: Any, **options: Any) -> Any:
+    return sweep_tokens.plain(*arrays, **options, tokens_per_chunk=_tokens_per_chunk)
 
 
-@variant("sweep_vocabulary", "gpu", "tpu")
-def _sweep_vocabulary(plain: Function, *arrays: Any, **options: Any) -> Any:
-    return plain(*arrays, **options, least_words=2048)
+@sweep_vocabulary.variant("gpu", "tpu")
+def _sweep_vocabulary(*arrays: Any, **options: Any) -> Any:
+    return sweep_vocabulary.plain(*arrays, **options, least_words=2048)
 
 
 # A float32 row's squares are in range in one of three units. Trying all spares a pass for its peak.
 _SMALL, _LARGE = 2.0**-80, 2.0**80
 
 
-@variant("measure_rows", "gpu", "tpu")
-def _measure_rows(plain: Function, x: Array, epsilon: Array, *, span: Any, centre: bool) -> Any:
-    found = plain(x, epsilon, span=span, centre=centre)
+@measure_rows.variant("gpu", "tpu")
+def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Standardizer:
+    found = measure_rows.plain(x, epsilon, span=span, centre=centre)
     if centre or epsilon.dtype != np.float32:
         return found
     # XLA would multiply the two constants of a square together, out of range.
@@ -49,7 +52,7 @@ def _measure_rows(plain: Function, x: Array, epsilon: Array, *, span: Any, centr
     return found._replace(unit=level, gain=gain * (unit / level))
 
 
-@variant("in_order", "gpu", "tpu")
-def _in_order(_: Function, *arrays: Any) -> Any:
+@in_order.variant("gpu", "tpu")
+def _in_order(*arrays: Any) -> Any:
     is_alone = visible_devices(*jax.tree.leaves(arrays)) in (None, 1)
     return arrays if is_alone else lax.optimization_barrier(arrays)

@@ -9,8 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core import compat
-
-Axes = tuple[int, ...]
+from jaxops._core.types import Axes
 
 
 def working_dtype(*dtypes: Any) -> np.dtype:
@@ -36,6 +35,12 @@ def keep_weak(y: Array, *inputs: Any) -> Array:
 def with_rank(x: Array, rank: int) -> Array:
     """`x` with leading axes of size 1, since the user may have forbidden rank promotion."""
     return x if x.ndim in (0, rank) else lax.expand_dims(x, range(rank - x.ndim))
+
+
+def mapped_axis_first(x: Array, dim: int | None, rank: int) -> Array:
+    """Gives `x` this `rank`, with the axis that `vmap` maps in front. Nothing is broadcast."""
+    x = lax.expand_dims(x, [0]) if dim is None else jnp.moveaxis(x, dim, 0)
+    return lax.expand_dims(x, range(1, 1 + rank - x.ndim))
 
 
 def row_sum(x: Array, axes: Axes) -> Array:

@@ -19,10 +19,13 @@ from jax.interpreters import ad
 from jaxops._core import compat
 from jaxops._core.arrays import cast, with_rank
 from jaxops._core.checks import is_floating
-from jaxops._core.dispatch import dispatch
-from jaxops._core.primitives import call_primitive, jvp_where_live, replace, transposed
+from jaxops._core.compiling import is_jit_disabled
+from jaxops._core.opaque import Opaque
+from jaxops._core.primitives import call_primitive, jvp_where_live, transposed
 from jaxops._core.settings import with_current_settings
 from jaxops._core.sharding import vary_together, without_reduced_axes
+from jaxops._core.trees import per_leaf, replace
+from jaxops._core.types import Function, Tree
 
 Forward = Callable[..., tuple[Any, Any]]
 Backward = Callable[[Any, Any, Any], Any]
@@ -91,14 +94,6 @@ def _is_live(cotangent: Any) -> bool:
     return not isinstance(cotangent, SymbolicZero | ad.Zero) and is_floating(cotangent.dtype)
 
 
-def per_leaf(cotangents: Any, like: Any) -> list[Any]:
-    """One entry for each leaf of `like`. A None stands for all the leaves below it."""
-    tree: Any
-    given, tree = jax.tree.flatten(cotangents, is_leaf=lambda node: node is None)
-    parts = zip(given, tree.flatten_up_to(like), strict=True)
-    return [cotangent for cotangent, part in parts for _ in jax.tree.leaves(part)]
-
-
 def _reduce_to(aval: Any, cotangent: Array) -> Array:
     """Sums a cotangent over the axes that its operand was broadcast along, then rounds it."""
     if cotangent.shape != aval.shape:
@@ -146,17 +141,17 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
     return jvp_where_live(functools.partial(_evaluate, **params), primals, tangents)
 
 
-@dispatch()
-def in_one_step(*arguments: Any, f: Callable[..., Any]) -> Any:
-    """Even under `disable_jit`, so that `debug_infs` does not see the branches `f` discards."""
+@Opaque
+def _in_one_step(*arguments: Tree, f: Function) -> Tree:
+    """Calls `f` so that `debug_infs` does not see the branches that it discards."""
     return f(*arguments)
 
 
 def _transpose(cotangents: Any, *args: Any, pull: Any, saved: int, **_: Any) -> list[Any]:
     if not any(map(_is_live, cotangents)):
         return [None] * len(args)
-    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-        pull = functools.partial(in_one_step, f=pull)
+    if is_jit_disabled():
+        pull = functools.partial(_in_one_step, f=pull)
     pulled = pull(args[:saved], tuple(c if _is_live(c) else None for c in cotangents))
     return [None] * saved + [
         cotangent if ad.is_undefined_primal(tangent) else None

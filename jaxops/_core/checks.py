@@ -4,20 +4,12 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
-
-
-class SupportsJaxArray(Protocol):
-    def __jax_array__(self) -> Array: ...
-
-
-Input: TypeAlias = ArrayLike | SupportsJaxArray
 
 
 class Domain(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.dispatch import dispatch
+from jaxops._core.dispatch import Dispatched
 from jaxops._core.sharding import vary_like
 
 Carry = TypeVar("Carry")
@@ -57,12 +57,12 @@ class Grouping(NamedTuple):
         return jnp.moveaxis(x, range(rank), range(0, 2 * rank, 2)).reshape(*self.shape, width)
 
 
-@dispatch()
+@Dispatched
 def take_part(x: Array, start: Array, *, size: int, axis: int) -> Array:
     return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
 
 
-@dispatch()
+@Dispatched
 def put_part(whole: Array, part: Array, start: Array, *, axis: int) -> Array:
     return lax.dynamic_update_slice_in_dim(whole, part, start, axis, allow_negative_indices=False)
 

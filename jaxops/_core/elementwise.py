@@ -18,8 +18,8 @@ from jax import Array
 from jaxops._core.arrays import cast, keep_weak, with_rank, working_dtype
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import Domain, as_parameter, as_real, is_floating, nan_unless, shape_of
-from jaxops._core.dispatch import dispatch
-from jaxops._core.settings import always_jit
+from jaxops._core.compiling import always_jit
+from jaxops._core.slopes import with_slope
 
 
 class Step(NamedTuple):
@@ -38,7 +38,7 @@ Declaration = Callable[..., Declared]
 _Arguments = ParamSpec("_Arguments")
 
 
-@dispatch(slope=jnp.ones_like)
+@with_slope(jnp.ones_like)
 def formula_result(x: Array) -> Array:
     """The identity. It tells a back end where a declaration's formula ends."""
     return x

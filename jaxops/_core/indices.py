@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-Shape = tuple[int, ...]
+from jaxops._core.types import Shape
 
 
 def fits_iotas(shape: Shape) -> bool:

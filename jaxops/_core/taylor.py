@@ -4,35 +4,40 @@
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import jet
 from jax.extend.core import Primitive
 
 from jaxops._core.checks import is_floating
+from jaxops._core.trees import replace
+from jaxops._core.types import Function, Tree
+
+_JET = "jax.experimental.jet"
 
 
-def has_series(arguments: Any) -> bool:
-    return any(
+def has_series(arguments: Tree) -> bool:
+    """Tells whether `jet` traces an argument. A program that never imported it pays no search."""
+    jet = sys.modules.get(_JET)
+    return jet is not None and any(
         isinstance(x, jet.JetTracer) and x.terms is not jet.zero_series
         for x in jax.tree.leaves(arguments)
     )
 
 
-def expand(f: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """`f(*arguments)`, where `has_series(arguments)`."""
-    tree: Any
+def expand(f: Function, arguments: Sequence[Tree]) -> Tree:
+    """Returns `f(*arguments)` with its series, where `has_series(arguments)`."""
+    jet = sys.modules[_JET]
+    jet.jet_rules[_series_p] = _rule
     leaves, tree = jax.tree.flatten(arguments)
     traced = {i: x for i, x in enumerate(leaves) if isinstance(x, jet.JetTracer)}
-    structures: list[Any] = []
+    structures = []
 
     def flat(*xs: Array) -> list[Array]:
-        given = dict(zip(traced, xs, strict=True))
-        results = f(*tree.unflatten(given.get(i, x) for i, x in enumerate(leaves)))
+        results = f(*tree.unflatten(replace(leaves, traced, xs)))
         structures.append(jax.tree.structure(results))
         return jax.tree.leaves(results)
 
@@ -40,12 +45,12 @@ def expand(f: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     return jax.tree.unflatten(structures[0], results)
 
 
-def _derivative(f: Callable[[Array], Any]) -> Callable[[Array], Any]:
+def _derivative(f: Callable[[Array], list[Array]]) -> Callable[[Array], list[Array]]:
     return lambda t: jax.jvp(f, (t,), (jnp.ones_like(t),))[1]
 
 
-def _rule(primals: Sequence[Any], series: Sequence[Any], *, f: Callable[..., Any]) -> Any:
-    """`jet` passes Taylor's coefficients. The work doubles with each order."""
+def _rule(primals: Sequence[Array], series: Sequence[Sequence[Array]], *, f: Function) -> Tree:
+    """Finds the Taylor coefficients of the results. The work doubles with each order."""
 
     def on_curve(t: Array) -> list[Array]:
         def moved(x: Array, terms: Sequence[Array]) -> Array:
@@ -56,7 +61,7 @@ def _rule(primals: Sequence[Any], series: Sequence[Any], *, f: Callable[..., Any
         return [y if is_floating(y.dtype) else 0 * t for y in f(*map(moved, primals, series))]
 
     coefficients = []
-    derivative: Any = on_curve
+    derivative: Callable[[Array], list[Array]] = on_curve
     for order in range(1, len(series[0]) + 1):
         derivative = _derivative(derivative)
         coefficients.append([d / math.factorial(order) for d in derivative(jnp.zeros(()))])
@@ -65,4 +70,3 @@ def _rule(primals: Sequence[Any], series: Sequence[Any], *, f: Callable[..., Any
 
 _series_p = Primitive("jaxops_series")
 _series_p.multiple_results = True
-jet.jet_rules.update({_series_p: _rule})  # type: ignore[dict-item, unused-ignore]

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.arrays import cast, with_rank, working_dtype
-from jaxops._core.checks import Input, as_real
+from jaxops._core.checks import as_real
+from jaxops._core.types import Input
 from jaxops._flax.shared import LOGIT_OPTIONS, fields
 from jaxops._losses.adjustment import capped
 from jaxops._losses.linear_cross_entropy import linear_cross_entropy

@@ -13,7 +13,8 @@ from jax import Array
 from jaxops._activations.piecewise import hard_sigmoid
 from jaxops._activations.rectifiers import DEFAULT_SLOPE, leaky_relu
 from jaxops._activations.smooth import softplus
-from jaxops._core.checks import Input, as_array, shape_of
+from jaxops._core.checks import as_array, shape_of
+from jaxops._core.types import Input
 from jaxops._flax import head, norms, shared
 from jaxops._heads.options import Optimize
 from jaxops._losses.cross_entropy import cross_entropy

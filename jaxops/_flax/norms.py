@@ -10,8 +10,9 @@ from flax.linen.dtypes import canonicalize_dtype
 from flax.typing import Dtype
 from jax import Array
 
-from jaxops._core.arrays import Axes, cast, working_dtype
+from jaxops._core.arrays import cast, working_dtype
 from jaxops._core.checks import as_axis, as_real, is_floating
+from jaxops._core.types import Axes
 from jaxops._flax.shared import fields
 from jaxops._math.moments import Span
 from jaxops._norms import Layout, check_epsilon, check_offset, group_layout, normalize

@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from jaxops._core.arrays import cast, with_rank, working_dtype
 from jaxops._core.autodiff import apply_rule, floats_only
-from jaxops._core.dispatch import dispatch
+from jaxops._core.dispatch import Dispatched
+from jaxops._core.opaque import batched_by
 from jaxops._core.sharding import unsharded_along, vary_together, visible_devices
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given, Objective, check_differentiable
@@ -39,7 +40,7 @@ def fused(
     return lax.psum(jax.tree.map(lambda r: jnp.where(first, r, 0), results), options.axis_name)
 
 
-def _batch(arguments: Any, dims: Any, *, summed: bool, **static: Any) -> Any:
+def _batch(dims: Any, *arguments: Any, summed: bool, **static: Any) -> Any:
     """A mapped axis is one more axis of tokens, so that a shared kernel gets one gradient."""
     (heads, given), (head_dims, given_dims) = arguments, dims
     if jax.tree.leaves([dim.kernel for dim in head_dims]):
@@ -66,7 +67,7 @@ def _batch(arguments: Any, dims: Any, *, summed: bool, **static: Any) -> Any:
     return jnp.sum(losses, tuple(range(1, losses.ndim))) if summed else losses, statistics
 
 
-@dispatch(batch=_batch)
+@batched_by(_batch)
 def fused_head(
     heads: tuple[Head, ...], given: Given, *, objective: Objective, options: Options, summed: bool
 ) -> tuple[Array, Any]:
@@ -129,7 +130,7 @@ def fused_head(
     return apply_rule(forward, backward, heads, given)
 
 
-@dispatch()
+@Dispatched
 def in_order(first: Any, then: Any) -> tuple[Any, Any]:
     """Returns its arguments. A back end may finish `first` before anything uses `then`."""
     return first, then

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.arrays import cast
-from jaxops._core.dispatch import dispatch
+from jaxops._core.dispatch import Dispatched
 
 # In a head below both sizes, rounding the logits' gradient would save little and cost accuracy.
 _LEAST_ROUNDED_WORDS, _LEAST_ROUNDED_HIDDEN = 4096, 512
@@ -35,7 +35,7 @@ def _outer_products(
     return lax.dot_general(*operands, ((tokens, tokens), ((), ())), precision, dtype)
 
 
-@dispatch()
+@Dispatched
 def add_outer_products(
     total: Array, x: Array, d_logits: Array, *, transposed: bool, precision: Any
 ) -> Array:

@@ -10,7 +10,8 @@ from jax import Array, lax
 from jaxops._core.arrays import cast, summed_like, with_rank
 from jaxops._core.autodiff import floats_only
 from jaxops._core.chunks import Chunk, Grouping, walk_chunks
-from jaxops._core.dispatch import Function, dispatch
+from jaxops._core.dispatch import Dispatched
+from jaxops._core.types import Function
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given, Summary
 from jaxops._heads.plans import Plan, Walk
@@ -66,7 +67,7 @@ def _for_chunk(array: Array, grouping: Grouping, chunk: Chunk) -> Array:
     return rows.at[chunk.take(numbers, -2)[..., 0]].get(mode="promise_in_bounds")
 
 
-@dispatch()
+@Dispatched
 def sweep_tokens(
     heads: tuple[Head, ...],
     given: Given,

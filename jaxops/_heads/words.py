@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.arrays import summed_like, with_rank
-from jaxops._core.autodiff import per_leaf
 from jaxops._core.chunks import Chunk, map_along, walk_chunks
-from jaxops._core.dispatch import dispatch
+from jaxops._core.dispatch import Dispatched
+from jaxops._core.trees import per_leaf
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given
 from jaxops._heads.plans import Walk
@@ -75,7 +75,7 @@ def _block_size(walk: Walk, tokens: int, words: int, least: int) -> int:
     return size if walk.chunk_size is None else min(size, walk.chunk_size * words // tokens)
 
 
-@dispatch()
+@Dispatched
 def sweep_vocabulary(
     heads: tuple[Head, ...],
     given: Given,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.arrays import cast, widened, working_dtype
-from jaxops._core.dispatch import Function
+from jaxops._core.types import Function
 from jaxops._math import hyperbolic
 from jaxops._math.classes import Classes
 from jaxops._math.softmax import outliving_row

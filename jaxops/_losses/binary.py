@@ -10,7 +10,6 @@ from jaxops._core.checks import (
     ANYTHING,
     FINITE,
     UNIT_INTERVAL,
-    Input,
     as_parameter,
     as_real,
     check_broadcasts_to,
@@ -18,9 +17,10 @@ from jaxops._core.checks import (
     nan_unless,
     shape_of,
 )
+from jaxops._core.compiling import always_jit
 from jaxops._core.elementwise import Declared, elementwise
-from jaxops._core.settings import always_jit
 from jaxops._core.sharding import with_auto_axes
+from jaxops._core.types import Input
 from jaxops._losses.samples import weigh_samples
 from jaxops._losses.scalars import Scalars, check_scalars, in_dtype
 from jaxops._losses.targets import (

@@ -7,7 +7,6 @@ from jax import Array
 
 from jaxops._core.arrays import cast, with_rank, working_dtype
 from jaxops._core.checks import (
-    Input,
     as_array,
     as_axis,
     as_mask,
@@ -16,8 +15,9 @@ from jaxops._core.checks import (
     is_floating,
     shape_of,
 )
-from jaxops._core.settings import always_jit
+from jaxops._core.compiling import always_jit
 from jaxops._core.sharding import with_auto_axes
+from jaxops._core.types import Input
 from jaxops._heads.objective import on_logits
 from jaxops._losses.logits import CrossEntropy, cross_entropy_inputs
 from jaxops._losses.samples import weigh_labelled_samples, weigh_samples

@@ -12,7 +12,6 @@ from jax.lax import PrecisionLike
 from jaxops._core.arrays import cast, with_rank, working_dtype
 from jaxops._core.checks import (
     UNIT_INTERVAL,
-    Input,
     as_axis,
     as_mask,
     as_real,
@@ -21,8 +20,9 @@ from jaxops._core.checks import (
     concrete,
     shape_of,
 )
-from jaxops._core.settings import always_jit
+from jaxops._core.compiling import always_jit
 from jaxops._core.sharding import with_auto_axes
+from jaxops._core.types import Input
 from jaxops._heads.engine import fused
 from jaxops._heads.linear import Head
 from jaxops._heads.objective import Both, Given, Objective, on_logits

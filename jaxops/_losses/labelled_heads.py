@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxops._core.arrays import cast, with_rank, working_dtype
 from jaxops._core.checks import as_real, nan_unless
-from jaxops._core.settings import always_jit
+from jaxops._core.compiling import always_jit
 from jaxops._core.sharding import with_auto_axes
 from jaxops._heads.engine import fused
 from jaxops._heads.linear import Head

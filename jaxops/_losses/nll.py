@@ -7,9 +7,10 @@ from jax import Array, lax
 
 from jaxops._core.arrays import cast, working_dtype
 from jaxops._core.autodiff import apply_rule
-from jaxops._core.checks import Input, as_axis, as_bool, as_real, nan_unless, shape_of
-from jaxops._core.settings import always_jit
+from jaxops._core.checks import as_axis, as_bool, as_real, nan_unless, shape_of
+from jaxops._core.compiling import always_jit
 from jaxops._core.sharding import with_auto_axes
+from jaxops._core.types import Input
 from jaxops._losses.samples import weigh_labelled_samples
 from jaxops._losses.targets import (
     Reduction,

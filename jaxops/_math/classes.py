@@ -6,17 +6,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import Axes, cast, row_peak, row_sum
-from jaxops._core.dispatch import Function, dispatch
+from jaxops._core.arrays import cast, row_peak, row_sum
+from jaxops._core.dispatch import Dispatched
 from jaxops._core.sharding import vary_like
+from jaxops._core.types import Axes, Function
 
 
-@dispatch()
+@Dispatched
 def class_indices(*, shape: tuple[int, ...], axis: int) -> Array:
     return lax.broadcasted_iota(np.int32, shape, axis)
 
 
-@dispatch()
+@Dispatched
 def at_label(indices: Array, labels: Array, value: Array, elsewhere: Array) -> Array:
     """Rows that hold `value` at their label."""
     return jnp.where(indices == labels, value, elsewhere)

@@ -7,12 +7,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.arrays import at_least, at_most, polynomial
-from jaxops._core.dispatch import Function, dispatch
+from jaxops._core.slopes import with_slope
+from jaxops._core.types import Function
 from jaxops._math.logistic import Logistic, Swish
 from jaxops._math.products import underflow_absorbs_inf
 from jaxops._math.special import exp_nonpositive
 
-_PDF_AT_ZERO = 1 / math.sqrt(2 * math.pi)
+PDF_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 
 # The tanh form is x * sigmoid(_LINEAR * x + _CUBIC * x**3), which does not cancel in the tail.
 _LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -38,15 +39,15 @@ def _normal_cdf(x: Array) -> Array:
 
 def _times_normal_pdf(factor: Function, x: Array) -> Array:
     x = at_least(at_most(x, 40.0), -40.0)  # The density is 0 beyond, in float64 too.
-    return _PDF_AT_ZERO * factor(x) * exp_nonpositive(-0.5 * (x * x))
+    return PDF_AT_ZERO * factor(x) * exp_nonpositive(-0.5 * (x * x))
 
 
-@dispatch(slope=lambda x: gelu_slope(x))
+@with_slope(lambda x: gelu_slope(x))
 def gelu(x: Array) -> Array:
     return underflow_absorbs_inf(_normal_cdf(x), x)
 
 
-@dispatch(slope=lambda x: _times_normal_pdf(lambda x: 2 - x * x, x))
+@with_slope(lambda x: _times_normal_pdf(lambda x: 2 - x * x, x))
 def gelu_slope(x: Array) -> Array:
     return _normal_cdf(x) + _times_normal_pdf(lambda x: x, x)
 
@@ -60,7 +61,7 @@ def _steepness(a: Array) -> Array:
     return _LINEAR + 3 * _CUBIC * (a * a)
 
 
-@dispatch(slope=lambda a, **constants: -_steepness(a) * cubic_decay(a, **constants))
+@with_slope(lambda a, **constants: -_steepness(a) * cubic_decay(a, **constants))
 def cubic_decay(a: Array, *, linear: float, cubic: float) -> Array:
     """`exp(-linear * a - cubic * a**3)`."""
     head = float(np.float32(linear))  # `exp` magnifies the constant's rounding, so split it.

@@ -6,15 +6,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.autodiff import apply_rule
-from jaxops._core.dispatch import dispatch
+from jaxops._core.dispatch import Dispatched
 
 
-@dispatch()
+@Dispatched
 def split_halves(x: Array, *, axis: int) -> list[Array]:
     return jnp.split(x, 2, axis)
 
 
-@dispatch()
+@Dispatched
 def join_halves(first: Array, second: Array, *, axis: int) -> Array:
     return jnp.concatenate([first, second], axis)
 

@@ -4,22 +4,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.dispatch import dispatch
+from jaxops._core.slopes import with_slope
 from jaxops._math.logistic import Logistic
 
 
-@dispatch(slope=lambda x: tanh_slope(x))
+@with_slope(lambda x: tanh_slope(x))
 def tanh(x: Array) -> Array:
     m = jnp.expm1(-2 * jnp.abs(x))
     return jnp.copysign(m / (2 + m), x)
 
 
-@dispatch(slope=lambda x: -2 * tanh(x) * tanh_slope(x))
+@with_slope(lambda x: -2 * tanh(x) * tanh_slope(x))
 def tanh_slope(x: Array) -> Array:
     return 4 * Logistic.of(2 * x).slope
 
 
-@dispatch(slope=lambda x: jnp.square(tanh(x)))
+@with_slope(lambda x: jnp.square(tanh(x)))
 def tanh_shrink(x: Array) -> Array:
     # Near 0 the difference cancels. There, Lambert's continued fraction gives
     # tanh(x) = x / (1 + c) with c = x**2 / (3 + x**2 / (5 + ...)), here `top / bottom`.

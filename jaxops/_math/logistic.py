@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.dispatch import dispatch
+from jaxops._core.dispatch import Dispatched
 from jaxops._math.products import zero_absorbs_inf
 from jaxops._math.special import decay
 
@@ -75,13 +75,13 @@ class Swish(NamedTuple):
         return self.logistic.slope * bounded * bounded
 
 
-@dispatch()
+@Dispatched
 def logistic_gate(logistic: Logistic) -> tuple[Array, Array]:
     """Value and slope, for a gated unit, whose backward pass needs both."""
     return logistic.value, logistic.slope
 
 
-@dispatch()
+@Dispatched
 def swish_gate(swish: Swish) -> tuple[Array, Array]:
     """Value and slope, for a gated unit, whose backward pass needs both."""
     return swish.value, swish.slope

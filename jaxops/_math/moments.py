@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arrays import Axes, at_least, cast, leveller, row_peak, row_sum
-from jaxops._core.dispatch import Function, dispatch
+from jaxops._core.arrays import at_least, cast, leveller, row_peak, row_sum
+from jaxops._core.dispatch import Dispatched
+from jaxops._core.types import Axes, Function
 
 
-@dispatch()
+@Dispatched
 def weighted_sum(x: Array, weights: Array | None, *, axes: Axes) -> Array:
     return row_sum(x if weights is None else x * weights, axes)
 
@@ -80,7 +81,7 @@ class Standardizer(NamedTuple):
         return x * self.gain * self.unit
 
 
-@dispatch()
+@Dispatched
 def standardized_sum(products: Array, g: Array, rows: Standardizer, *, axes: Axes) -> Array:
     """The sum of `g * rows(z)`, from the `products` of `g` and `rows.deviation(z)`."""
     return row_sum(
@@ -88,7 +89,7 @@ def standardized_sum(products: Array, g: Array, rows: Standardizer, *, axes: Axe
     )
 
 
-@dispatch()
+@Dispatched
 def measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Standardizer:
     """`epsilon` has the working dtype."""
     z = cast(x, epsilon.dtype)

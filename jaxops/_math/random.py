@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxops._core.checks import as_array
-from jaxops._core.dispatch import dispatch
-from jaxops._core.indices import Shape, fits_iotas, flat_indices
+from jaxops._core.dispatch import Dispatched
+from jaxops._core.indices import fits_iotas, flat_indices
 from jaxops._core.sharding import sharded_as
+from jaxops._core.types import Shape
 
 Generator = Literal["jax", "fast"]
 GENERATORS = ("jax", "fast")
@@ -45,12 +46,12 @@ def _unwrap(key: Array) -> tuple[Array, Any]:
     return jax.random.key_data(key), jax.random.key_impl(key)
 
 
-@dispatch()
+@Dispatched
 def uniform_draws(words: Array, *, impl: Any, shape: Shape, dtype: Any) -> Array:
     return jax.random.uniform(jax.random.wrap_key_data(words, impl=impl), shape, dtype)
 
 
-@dispatch()
+@Dispatched
 def successes(draws: Array, p: Array) -> Array:
     return draws < p
 

@@ -5,13 +5,17 @@ assumes that the largest logit equals the peak that was measured.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arrays import Axes, at_least, cast, row_peak, row_sum, widened
-from jaxops._core.dispatch import dispatch
+from jaxops._core.arrays import at_least, cast, mapped_axis_first, row_peak, row_sum, widened
+from jaxops._core.dispatch import Dispatched
+from jaxops._core.opaque import batched_by
+from jaxops._core.primitives import Dims
+from jaxops._core.slopes import with_slope
+from jaxops._core.types import Axes
 from jaxops._math.classes import Classes
 from jaxops._math.products import underflow_absorbs_inf
 from jaxops._math.special import exp_nonpositive, expm1_nonpositive
@@ -20,7 +24,7 @@ from jaxops._math.special import exp_nonpositive, expm1_nonpositive
 _MAJOR = 0.75
 
 
-@dispatch(slope=lambda z, *_: jnp.ones_like(z))
+@with_slope(lambda z, *_: jnp.ones_like(z))
 def zero_from(z: Array, cutoff: Array, peak: Array) -> Array:
     return jnp.where(z >= cutoff, 0, z - peak)
 
@@ -31,14 +35,14 @@ def centred(z: Array, peak: Array, slack: Array | None = None) -> Array:
     return zero_from(z, peak if slack is None else peak - slack, peak)
 
 
-@dispatch()
+@Dispatched
 def exponentials(z: Array, peak: Array, left_out: Array | None = None) -> Array:
     """The terms of a softmax's denominator, `exp(z - peak)`, but 0 where `left_out`."""
     e = exp_nonpositive(centred(z, peak))
     return e if left_out is None else jnp.where(left_out, 0, e)
 
 
-@dispatch()
+@Dispatched
 def rival_sum(
     z: Array, peak: Array, indices: Array, labels: Array, *, axes: Axes, last_use: bool
 ) -> Array:
@@ -46,13 +50,13 @@ def rival_sum(
     return row_sum(exponentials(z, peak, indices == labels), axes)
 
 
-@dispatch()
+@Dispatched
 def depth_sum(e: Array, z: Array, peak: Array, *, axes: Axes) -> Array:
     """The sum of `e * (z - peak)`, for terms `e` of the denominator."""
     return row_sum(underflow_absorbs_inf(e, centred(z, peak)), axes)
 
 
-@dispatch(slope=jnp.ones_like)
+@with_slope(jnp.ones_like)
 def outliving_row(x: Array) -> Array:
     """The identity. It tells a back end that this number is made apart from the row's passes."""
     return x
@@ -109,7 +113,7 @@ class Normalizer(NamedTuple):
         return (cotangent * (self.rest + shortfall) - e * others) * (1 / (1 + self.rest))
 
 
-@dispatch()
+@Dispatched
 def cotangent_sum(cotangent: Array, *, axes: Axes) -> Array:
     return row_sum(cotangent, axes)
 
@@ -133,24 +137,31 @@ class Denominator(NamedTuple):
         return exponentials(z, self.peak) * (1 / jnp.where(self.is_empty, 1, self.total))
 
 
-def _batch_rows(arguments: Any, dims: Any, *, axes: Axes) -> Array:
-    return softmax_value(jnp.moveaxis(arguments[0], dims[0], 0), axes=tuple(a + 1 for a in axes))
-
-
-@dispatch(batch=_batch_rows)
+@Dispatched
 def softmax_value(x: Array, *, axes: Axes) -> Array:
     """A softmax that no backward pass follows."""
     z = widened(x)
     return cast(Denominator.of(z, axes).probabilities(z), x.dtype)
 
 
-@dispatch(slope=jnp.ones_like)
+def _batch_rows(dims: Dims, x: Array, *, axes: Axes) -> Array:
+    return batched_softmax_value(
+        mapped_axis_first(x, dims[0], x.ndim), axes=tuple(a + 1 for a in axes)
+    )
+
+
+@batched_by(_batch_rows)
+def batched_softmax_value(x: Array, *, axes: Axes) -> Array:
+    return softmax_value(x, axes=axes)
+
+
+@with_slope(jnp.ones_like)
 def reused_probabilities(p: Array) -> Array:
     """The identity. It tells a back end that several passes over `p` follow."""
     return p
 
 
-@dispatch()
+@Dispatched
 def pull_softmax(p: Array, cotangent: Array, *, axes: Axes) -> Array:
     """`p * (g - sum(p * g))`. Near `p = 1` that cancels, so there the others' sums are used.
 

@@ -4,20 +4,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.arrays import bits_of
-from jaxops._core.dispatch import dispatch
+from jaxops._core.slopes import with_slope
 
 
-@dispatch(slope=lambda x: exp_nonpositive(x))
+@with_slope(lambda x: exp_nonpositive(x))
 def exp_nonpositive(x: Array) -> Array:
     return jnp.exp(x)
 
 
-@dispatch(slope=exp_nonpositive)
+@with_slope(exp_nonpositive)
 def expm1_nonpositive(x: Array) -> Array:
     return jnp.expm1(x)
 
 
-@dispatch(slope=lambda x: 1 / (1 + x))
+@with_slope(lambda x: 1 / (1 + x))
 def log1p_unit_interval(x: Array) -> Array:
     return jnp.log1p(x)
 

@@ -11,11 +11,10 @@ from benchmarks.offline.hlo import Program
 from catalog import peers, samples
 from catalog.activations import ACTIVATIONS
 from catalog.operators import BY_NAME
-from jaxops._core.dispatch import FUNCTIONS, VARIANTS
 from tests.compiling import quick_jit
 from tests.contract.rows import assert_close, case
 from tests.contract.test_transformations import results_of
-from tests.platforms import cpu_only, cpu_variants
+from tests.platforms import VARIANTS, cpu_only, cpu_variants
 
 pytestmark = cpu_only
 CALLERS = {
@@ -60,10 +59,6 @@ def program_that_calls(name):
         )
         labels = jax.device_get(labels)
     return jax.value_and_grad(loss, (0, 1)), [*inputs, *labels]
-
-
-def test_every_variant_replaces_a_function():
-    assert {name for name, _ in VARIANTS} <= set(FUNCTIONS)
 
 
 @pytest.mark.parametrize(

@@ -5,29 +5,25 @@ import pytest
 from jax import export
 from numpy.testing import assert_allclose
 
-from jaxops._core import dispatch
+from jaxops._core.dispatch import Dispatched
+from jaxops._core.slopes import with_slope
 from tests.platforms import cpu_only, lowered_for
 
 X = np.float32([[1, 2], [3, 4]])
 
 
-@pytest.fixture
-def cube(monkeypatch):
-    """Its variants are wrong on purpose, to show which one ran."""
-    monkeypatch.setattr(dispatch, "FUNCTIONS", {})
-    monkeypatch.setattr(dispatch, "VARIANTS", {})
+@Dispatched
+def cube(x, *, factor=1):
+    return factor * x**3
 
-    @dispatch.dispatch()
-    def cube(x, *, factor=1):
-        return factor * x**3
 
-    dispatch.variant("cube", "cpu")(lambda plain, x, **options: plain(x, **options) + 100)
-    dispatch.variant("cube", "gpu")(lambda plain, x, **options: plain(x, **options) + 200)
-    return cube
+# These are wrong on purpose, to show which one ran.
+cube.variant("cpu")(lambda x, **options: cube.plain(x, **options) + 100)
+cube.variant("gpu")(lambda x, **options: cube.plain(x, **options) + 200)
 
 
 @pytest.mark.parametrize(("platform", "mark"), [("cpu", 100), ("cuda", 200), ("tpu", 0)])
-def test_the_platform_of_the_lowering_chooses(cube, platform, mark):
+def test_the_platform_of_the_lowering_chooses(platform, mark):
     def f(x):
         return cube(x, factor=2), jax.vmap(cube, 1, 1)(x)
 
@@ -35,22 +31,26 @@ def test_the_platform_of_the_lowering_chooses(cube, platform, mark):
 
 
 @cpu_only
-def test_one_export_serves_every_platform(cube):
+def test_one_export_serves_every_platform():
     exported = export.export(jax.jit(cube), platforms=["tpu", "cuda", "cpu"])(X)
     assert_allclose(exported.call(X), X**3 + 100)
 
 
-def test_the_plain_form_runs_without_jit_and_is_differentiated(cube):
+def test_the_plain_form_runs_without_jit_and_is_differentiated():
     with jax.disable_jit():
         assert_allclose(cube(X), X**3)
     assert jax.jit(jax.grad(jax.grad(cube)))(2.0) == 12
 
 
-def test_a_linear_function_can_be_transposed(cube):
-    running_sum = dispatch.dispatch()(jnp.cumsum)
+def test_a_linear_function_can_be_transposed():
+    running_sum = Dispatched(jnp.cumsum)
     assert_allclose(jax.linear_transpose(running_sum, X[0])(X[1])[0], [7, 4])
 
 
-def test_names_are_unique(cube):
-    with pytest.raises(ValueError, match="already"):
-        dispatch.dispatch()(cube.plain)
+def test_a_declared_slope_outlives_a_scan():
+    sine = with_slope(jnp.cos)(lambda x: jnp.round(jnp.sin(x), 6))
+
+    def f(x):
+        return jax.lax.scan(lambda x, _: (sine(x), None), x, length=1)[0]
+
+    assert_allclose(jax.vmap(jax.grad(jax.grad(f)))(X[0]), -np.sin(X[0]), 1e-6)

@@ -6,13 +6,14 @@ would store the result of an `exp`.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from jax import Array, lax
 
 from jaxops._core.arrays import at_least, bits_of, polynomial
-from jaxops._core.dispatch import Function, variant
+from jaxops._core.dispatch import Dispatched
+from jaxops._core.types import Function
+from jaxops._math.special import exp_nonpositive, expm1_nonpositive, log1p_unit_interval
 
 _EXPM1 = (0.0013882518, 0.008366538, 0.0416672, 0.16666543, 0.49999997)
 _LOG1P = (
@@ -22,13 +23,13 @@ _LOG1P = (
 _ROUNDER = np.float32(1.5 * 2**23 + 127)  # Adding it leaves a biased exponent in the low bits.
 
 
-def float32_variant(name: str) -> Callable[[Function], Function]:
+def float32_variant(function: Dispatched) -> Callable[[Function], Function]:
     """Registers a CPU's formula that is only accurate enough for float32."""
 
     def register(formula: Function) -> Function:
-        @variant(name, "cpu")
-        def by_dtype(plain: Function, x: Array, **options: Any) -> Array:
-            return (formula if x.dtype == np.float32 else plain)(x, **options)
+        @function.variant("cpu")
+        def by_dtype(x: Array, **options: float) -> Array:
+            return (formula if x.dtype == np.float32 else function.plain)(x, **options)
 
         return formula
 
@@ -51,18 +52,18 @@ def _split_exp(x: Array) -> tuple[Array, Array]:
     return power, r + r * r * polynomial(r, _EXPM1)
 
 
-@float32_variant("exp_nonpositive")
+@float32_variant(exp_nonpositive)
 def exp(x: Array) -> Array:
     power, rest = _split_exp(x)
     return power * rest + power
 
 
-@float32_variant("expm1_nonpositive")
+@float32_variant(expm1_nonpositive)
 def _expm1(x: Array) -> Array:
     power, rest = _split_exp(x)
     return power * rest + (power - 1)
 
 
-@float32_variant("log1p_unit_interval")
+@float32_variant(log1p_unit_interval)
 def _log1p(x: Array) -> Array:
     return x + x * x * polynomial(x, _LOG1P)

@@ -1,12 +1,10 @@
 """Two identities that steer XLA's fusion."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.dispatch import variant
+from jaxops._core.elementwise import formula_result
 
 
 def in_one_loop(x: Array) -> Array:
@@ -31,6 +29,6 @@ def computed_once(x: Array) -> Array:
     return lax.div(x, ((bits & 1) | 1).astype(x.dtype))
 
 
-@variant("formula_result", "cpu")
-def _formula_result(_: Any, x: Array) -> Array:
+@formula_result.variant("cpu")
+def _formula_result(x: Array) -> Array:
     return in_one_loop(x)

@@ -1,5 +1,6 @@
 """The fused heads."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,21 +10,20 @@ from jax import Array, lax
 
 from jaxops._core.arrays import bits_of
 from jaxops._core.checks import is_floating
-from jaxops._core.chunks import Chunk, walk_chunks
-from jaxops._core.dispatch import Function, variant
+from jaxops._core.chunks import Chunk, put_part, take_part, walk_chunks
 from jaxops._core.sharding import visible_devices
+from jaxops._core.types import Function
+from jaxops._heads.linear import add_outer_products
 
 _BLOCK = 2**19
 
 
-@variant("add_outer_products", "cpu")
-def _add_outer_products(
-    plain: Function, total: Array, x: Array, d_logits: Array, **options: Any
-) -> Array:
+@add_outer_products.variant("cpu")
+def _add_outer_products(total: Array, x: Array, d_logits: Array, **options: Any) -> Array:
     """Block by block, since XLA cannot add a product in place and would need a second kernel."""
     transposed, hidden = options["transposed"], x.shape[-1]
     if not all(isinstance(a.size, int) and a.size for a in (total, x)):
-        return plain(total, x, d_logits, **options)
+        return add_outer_products.plain(total, x, d_logits, **options)
     shards = math.gcd(d_logits.shape[-1], visible_devices(total) or jax.device_count())
     columns = (shards, -1) if shards > 1 else (-1,)
     d_logits = d_logits.reshape(*d_logits.shape[:-1], *columns)
@@ -46,13 +46,15 @@ def _add_outer_products(
     return walk_chunks(step, grouped, d_logits.shape[-1], width)[0].reshape(total.shape)
 
 
-@variant("take_part", "cpu")
-@variant("put_part", "cpu")
-def _on_bits(plain: Function, *arrays: Array, **options: Any) -> Array:
-    """To slice a narrow float, XLA would convert the whole array to float32."""
+def _on_bits(plain: Function, *arrays: Array, **options: int) -> Array:
+    """Slices integers, since to slice a narrow float XLA would convert the whole array."""
     *data, start = arrays
     dtype = data[0].dtype
     if not is_floating(dtype) or dtype.itemsize >= 4:
         return plain(*arrays, **options)
     data, start = lax.optimization_barrier((data, start))  # Or the bits are copied before the loop.
     return lax.bitcast_convert_type(plain(*map(bits_of, data), start, **options), dtype)
+
+
+for _slicing in (take_part, put_part):
+    _slicing.variant("cpu")(functools.partial(_on_bits, _slicing.plain))

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxops._backends.cpu.exponentials import float32_variant
 from jaxops._core.arrays import at_least, at_most, polynomial
+from jaxops._math.hyperbolic import tanh, tanh_shrink, tanh_slope
 
 _TANH_RISING = (0.0031617742, 0.0028321524, 0.13198228, 0.027921334)
 _TANH_FALLING = (-1.5543153e-05, 0.00063963456, -0.0110407295, 0.10058109, -0.4860394, 1.0)
@@ -21,7 +22,7 @@ _SHRINK_DENOMINATOR = (8.272221e-07, 0.0003375553, 0.026089609, 0.46761534, 1.0)
 _SHRINK_REMAINDER = np.subtract((*_SHRINK_NUMERATOR, 0), _SHRINK_DENOMINATOR).tolist()
 
 
-@float32_variant("tanh")
+@float32_variant(tanh)
 def _tanh(x: Array) -> Array:
     # Near 1, the rounding errors of `rising` cancel, as those of a plain ratio would not.
     a = at_most(jnp.abs(x), 9.1)
@@ -29,7 +30,7 @@ def _tanh(x: Array) -> Array:
     return jnp.copysign(rising / (falling * falling + rising), x)
 
 
-@float32_variant("tanh_slope")
+@float32_variant(tanh_slope)
 def _tanh_slope(x: Array) -> Array:
     t = x * x
     w = t * (t * polynomial(t * t, _COSH[1::2]) + polynomial(t * t, _COSH[::2]))
@@ -39,7 +40,7 @@ def _tanh_slope(x: Array) -> Array:
     return 1 / (cosh * cosh)
 
 
-@float32_variant("tanh_shrink")
+@float32_variant(tanh_shrink)
 def _tanh_shrink(x: Array) -> Array:
     # One ratio, with `x` split off where it dominates.
     bounded = at_most(at_least(x, -9.0), 9.0)

@@ -1,21 +1,21 @@
 """The norms. Each sum is a pass of its own here, and most would store their operand first."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import Axes, cast, leveller
-from jaxops._core.dispatch import FUNCTIONS, Function, variant
+from jaxops._core.arrays import cast, leveller
+from jaxops._core.types import Axes
+from jaxops._math.moments import Span, Standardizer, measure_rows, standardized_sum, weighted_sum
 
 
-@variant("measure_rows", "cpu")
-def _measure_rows(plain: Function, x: Array, epsilon: Array, *, span: Any, centre: bool) -> Any:
+@measure_rows.variant("cpu")
+def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Standardizer:
     """Tries the mean of the squares less the square of the mean. A branch costs a CPU nothing."""
-    careful = functools.partial(plain, x, epsilon, span=span, centre=centre)
+    careful = functools.partial(measure_rows.plain, x, epsilon, span=span, centre=centre)
     if epsilon.dtype != np.float32:
         return careful()
     z = cast(x, np.float32)
@@ -29,27 +29,28 @@ def _measure_rows(plain: Function, x: Array, epsilon: Array, *, span: Any, centr
     gain = lax.rsqrt(variance + epsilon)
     unit = 1 / leveller(gain)
     parts = (mean * unit, jnp.zeros_like(mean)) if centre else (None, None)
-    quick = jax.eval_shape(careful)._make((unit, *parts, gain / unit))
+    quick = Standardizer(unit, *parts, gain / unit)
 
-    def mended() -> Any:  # Row by row, so that no row's rounding depends on the others.
+    def mended() -> Standardizer:  # Row by row, so that no row's rounding depends on the others.
         return jax.tree.map(functools.partial(jnp.where, is_safe), quick, careful())
 
     return lax.cond(jnp.all(is_safe), lambda: quick, mended)
 
 
-@variant("weighted_sum", "cpu")
-def _weighted_sum(plain: Function, x: Array, weights: Array | None, *, axes: Axes) -> Array:
+@weighted_sum.variant("cpu")
+def _weighted_sum(x: Array, weights: Array | None, *, axes: Axes) -> Array:
     """A matrix times a vector, if it is one."""
     along = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
     if weights is None or weights.shape != along:
-        return plain(x, weights, axes=axes)
+        return weighted_sum.plain(x, weights, axes=axes)
     vector = lax.squeeze(weights, [axis for axis in range(x.ndim) if axis not in axes])
     pairs = (tuple(range(len(axes))), tuple(sorted(axes)))
     return lax.expand_dims(lax.dot_general(vector, x, (pairs, ((), ())), "highest"), axes)
 
 
-@variant("standardized_sum", "cpu")
-def _standardized_sum(_: Any, products: Array, g: Array, rows: Any, *, axes: Axes) -> Array:
-    weighted_sum = functools.partial(FUNCTIONS["weighted_sum"], axes=axes)
-    total = weighted_sum(products, rows.gain)
-    return total if rows.drift is None else total - weighted_sum(g, rows.gain * rows.drift)
+@standardized_sum.variant("cpu")
+def _standardized_sum(products: Array, g: Array, rows: Standardizer, *, axes: Axes) -> Array:
+    total = weighted_sum(products, rows.gain, axes=axes)
+    if rows.drift is None:
+        return total
+    return total - weighted_sum(g, rows.gain * rows.drift, axes=axes)

@@ -14,24 +14,25 @@ from jax.extend.random import define_prng_impl
 
 from jaxops._backends.cpu.fusion import computed_once
 from jaxops._core import compat
-from jaxops._core.dispatch import Function, variant
-from jaxops._core.indices import Shape, fits_iotas, flat_indices
+from jaxops._core.indices import fits_iotas, flat_indices
+from jaxops._core.types import Shape
+from jaxops._math.random import successes, uniform_draws
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 
 
-@variant("uniform_draws", "cpu")
-def _uniform_draws(plain: Function, words: Array, *, impl: Any, shape: Shape, dtype: Any) -> Array:
+@uniform_draws.variant("cpu")
+def _uniform_draws(words: Array, *, impl: Any, shape: Shape, dtype: Any) -> Array:
     partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
     if partitionable and impl == "threefry2x32" and fits_iotas(shape):
         impl = _FUSED_THREEFRY
-    return plain(words, impl=impl, shape=shape, dtype=dtype)
+    return uniform_draws.plain(words, impl=impl, shape=shape, dtype=dtype)
 
 
-@variant("successes", "cpu")
-def _successes(plain: Function, draws: Array, p: Array) -> Array:
-    return computed_once(plain(draws, p))
+@successes.variant("cpu")
+def _successes(draws: Array, p: Array) -> Array:
+    return computed_once(successes.plain(draws, p))
 
 
 def _unrolled_threefry(key: Array, width: int, shape: Shape) -> Array:

@@ -1,5 +1,7 @@
 """Softmaxes and losses: what to store between passes over a row, and what to stream."""
 
+import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,54 +9,66 @@ from jax import Array, lax
 
 from jaxops._backends.cpu import streaming
 from jaxops._backends.cpu.fusion import computed_once, in_one_loop
-from jaxops._core.arrays import Axes, cast, row_sum
-from jaxops._core.dispatch import FUNCTIONS, Function, variant
+from jaxops._core.arrays import cast, row_sum
+from jaxops._core.types import Axes, Function
+from jaxops._math.classes import at_label, class_indices
+from jaxops._math.softmax import (
+    cotangent_sum,
+    depth_sum,
+    exponentials,
+    outliving_row,
+    pull_softmax,
+    reused_probabilities,
+    rival_sum,
+    softmax_value,
+)
 
 _CACHED_ELEMENTS = 2**22
 
 
-@variant("exponentials", "cpu")
-@variant("reused_probabilities", "cpu")
-@variant("outliving_row", "cpu")
-@variant("class_indices", "cpu")  # A fused iota counts slowly, in 64 bits.
-def _stored(plain: Function, *arrays: Any, **options: Any) -> Array:
+def _stored(plain: Function, *arrays: Array, **options: Hashable) -> Array:
     return computed_once(plain(*arrays, **options))
 
 
-@variant("at_label", "cpu")
-def _at_label(plain: Function, indices: Array, *per_row: Array) -> Array:
-    return plain(indices, *map(computed_once, per_row))
+# A fused iota counts slowly, in 64 bits.
+for _function in (exponentials, class_indices, reused_probabilities, outliving_row):
+    _function.variant("cpu")(functools.partial(_stored, _function.plain))
 
 
-@variant("cotangent_sum", "cpu")
-def _cotangent_sum(plain: Function, cotangent: Array, *, axes: Axes) -> Array:
-    return in_one_loop(plain(cotangent, axes=axes))
+@at_label.variant("cpu")
+def _at_label(indices: Array, *per_row: Array) -> Array:
+    return at_label.plain(indices, *map(computed_once, per_row))
 
 
-@variant("pull_softmax", "cpu")
-def _pull_softmax(_: Any, p: Array, cotangent: Array, *, axes: Axes) -> Array:
+@cotangent_sum.variant("cpu")
+def _cotangent_sum(cotangent: Array, *, axes: Axes) -> Array:
+    return in_one_loop(cotangent_sum.plain(cotangent, axes=axes))
+
+
+@pull_softmax.variant("cpu")
+def _pull_softmax(p: Array, cotangent: Array, *, axes: Axes) -> Array:
     # Subtracting the mean twice needs no `where`, which would cost a pass through memory.
     centre = row_sum(p * cotangent, axes)
     error = row_sum((cotangent - centre) * p, axes)
     return p * ((cotangent - in_one_loop(centre)) - in_one_loop(error))
 
 
-@variant("softmax_value", "cpu")
-def _softmax_value(plain: Function, x: Array, *, axes: Axes) -> Array:
-    return streaming.softmax(x) if streaming.can_stream(x, axes) else plain(x, axes=axes)
+@softmax_value.variant("cpu")
+def _softmax_value(x: Array, *, axes: Axes) -> Array:
+    return (
+        streaming.softmax(x) if streaming.can_stream(x, axes) else softmax_value.plain(x, axes=axes)
+    )
 
 
-@variant("rival_sum", "cpu")
-def _rival_sum(
-    plain: Function, z: Array, peak: Array, indices: Array, labels: Array, **options: Any
-) -> Array:
+@rival_sum.variant("cpu")
+def _rival_sum(z: Array, peak: Array, indices: Array, labels: Array, **options: Any) -> Array:
     (axis,) = options["axes"]
     outgrows_cache = isinstance(z.size, int) and z.size > _CACHED_ELEMENTS
     if not (options["last_use"] and outgrows_cache):
         # `computed_once` needs a second use, and the backward pass may be elsewhere. So add a zero.
-        e = FUNCTIONS["exponentials"](z, peak, indices == labels)
+        e = exponentials(z, peak, indices == labels)
         first = lax.slice_in_dim(e, 0, 1, axis=axis % z.ndim)
-        return plain(z, peak, indices, labels, **options) + jnp.minimum(first, 0)
+        return rival_sum.plain(z, peak, indices, labels, **options) + jnp.minimum(first, 0)
     # XLA's library sums this as it goes. A `where` it would store. Floats count up to 2**24, so
     # each index is split in two.
     distance = sum(
@@ -65,6 +79,6 @@ def _rival_sum(
     return in_one_loop(row_sum(jnp.minimum(distance, 1) / inverse, (axis,)))
 
 
-@variant("depth_sum", "cpu")
-def _depth_sum(_: Any, e: Array, z: Array, peak: Array, *, axes: Axes) -> Array:
+@depth_sum.variant("cpu")
+def _depth_sum(e: Array, z: Array, peak: Array, *, axes: Axes) -> Array:
     return in_one_loop(row_sum(e * streaming.bounded_depths(z, peak), axes))

@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array
 
 from jaxops._core import compat
-from jaxops._core.arrays import Axes, cast, row_peak, row_sum
+from jaxops._core.arrays import cast, row_peak, row_sum
+from jaxops._core.types import Axes
 
 _LEAST_ROWS = 4096  # XLA keeps smaller arrays, here the rows' statistics, out of the library.
 _LAST = (-1,)

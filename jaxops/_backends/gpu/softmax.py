@@ -11,8 +11,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._activations.softmax import (
+    log_softmax_backward,
+    log_softmax_forward,
+    softmax_backward,
+    softmax_forward,
+)
 from jaxops._core.arrays import (
-    Axes,
     at_least,
     at_most,
     cast,
@@ -22,7 +27,8 @@ from jaxops._core.arrays import (
     widened,
     working_dtype,
 )
-from jaxops._core.dispatch import Function, variant
+from jaxops._core.types import Axes
+from jaxops._math.softmax import exponentials, softmax_value
 
 _LONGEST_ROW = 16384
 _LAST = (-1,)
@@ -49,25 +55,29 @@ def _probabilities(x: Array, where: Any) -> Array:
     return e * (1 / _total(e))
 
 
-@variant("softmax_value", "gpu")
-def _softmax_value(plain: Function, x: Array, *, axes: Axes) -> Array:
-    return cast(_probabilities(x, None), x.dtype) if _is_short(x, axes) else plain(x, axes=axes)
+@softmax_value.variant("gpu")
+def _softmax_value(x: Array, *, axes: Axes) -> Array:
+    return (
+        cast(_probabilities(x, None), x.dtype)
+        if _is_short(x, axes)
+        else softmax_value.plain(x, axes=axes)
+    )
 
 
-@variant("softmax_forward", "gpu")
-def _softmax_forward(plain: Function, x: Array, where: Any, **options: Any) -> Any:
-    p, statistics = plain(x, where, **options)
+@softmax_forward.variant("gpu")
+def _softmax_forward(x: Array, where: Any, **options: Any) -> Any:
+    p, statistics = softmax_forward.plain(x, where, **options)
     if _is_short(x, options["axes"]):
         p = cast(masked(_probabilities(x, where), where, 0), x.dtype)
     return p, statistics
 
 
-@variant("softmax_backward", "gpu")
+@softmax_backward.variant("gpu")
 def _softmax_backward(
-    plain: Function, kept: Array, where: Any, statistics: Any, cotangent: Array, *, axes: Axes
+    kept: Array, where: Any, statistics: Any, cotangent: Array, *, axes: Axes
 ) -> Array:
     if not _is_short(kept, axes):
-        return plain(kept, where, statistics, cotangent, axes=axes)
+        return softmax_backward.plain(kept, where, statistics, cotangent, axes=axes)
     p = lax.optimization_barrier(kept)
     p = p if p.dtype == working_dtype(p.dtype) else _probabilities(p, where)
     g = jnp.where(p == 0, 0, cast(cotangent, p.dtype))
@@ -75,9 +85,9 @@ def _softmax_backward(
     return masked(p * (once - row_sum(p * once, _LAST)), where, 0)
 
 
-@variant("log_softmax_forward", "gpu")
-def _log_softmax_forward(plain: Function, x: Array, where: Any, *, axes: Axes) -> Any:
-    y, statistics = plain(x, where, axes=axes)
+@log_softmax_forward.variant("gpu")
+def _log_softmax_forward(x: Array, where: Any, *, axes: Axes) -> Any:
+    y, statistics = log_softmax_forward.plain(x, where, axes=axes)
     if not _is_short(x, axes):
         return y, statistics
     centred = _centred(x, where)
@@ -87,12 +97,12 @@ def _log_softmax_forward(plain: Function, x: Array, where: Any, *, axes: Axes) -
     return cast(masked(y, where, -jnp.inf), x.dtype), statistics
 
 
-@variant("log_softmax_backward", "gpu")
+@log_softmax_backward.variant("gpu")
 def _log_softmax_backward(
-    plain: Function, x: Array, where: Any, statistics: Any, cotangent: Array, *, axes: Axes
+    x: Array, where: Any, statistics: Any, cotangent: Array, *, axes: Axes
 ) -> Array:
     if not _is_short(x, axes):
-        return plain(x, where, statistics, cotangent, axes=axes)
+        return log_softmax_backward.plain(x, where, statistics, cotangent, axes=axes)
     p = _probabilities(lax.optimization_barrier(x), where)
     g = masked(cast(cotangent, p.dtype), where, 0)
     minor = jnp.where(p < _MINOR, p, 0)
@@ -101,8 +111,8 @@ def _log_softmax_backward(
     return jnp.where(p + row_sum(p, _LAST) == 0, 0, masked(gradient, where, 0))
 
 
-@variant("exponentials", "gpu")
-def _exponentials(_: Any, z: Array, peak: Array, left_out: Array | None = None) -> Array:
+@exponentials.variant("gpu")
+def _exponentials(z: Array, peak: Array, left_out: Array | None = None) -> Array:
     # XLA would store a comparison of `z` that two passes share. Halving keeps +inf apart.
     info = jnp.finfo(z.dtype)
     factor = jnp.where(peak == jnp.inf, 0.5, jnp.ones_like(peak))

@@ -1,0 +1,46 @@
+"""Compiles an operator into one named step."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+
+from jaxops._core import taylor
+from jaxops._core.settings import setting
+
+_Result = TypeVar("_Result")
+
+
+def is_jit_disabled() -> bool:
+    return bool(setting("jax_disable_jit"))
+
+
+def operator_scope(name: str) -> contextlib.AbstractContextManager[None]:
+    """Gives the operator's name to what is traced inside, for compiled programs and profiles."""
+    return jax.named_scope(f"jaxops.{name}")
+
+
+def always_jit(*static: str) -> Callable[[Callable[..., _Result]], Callable[..., _Result]]:
+    """Works like `jax.jit` with these `static` arguments, also under `disable_jit` and `jet`.
+
+    An operator is then one step, like a primitive, and `debug_nans` and `debug_infs` see its
+    results and not the branches that it discards.
+    """
+
+    def decorate(f: Callable[..., _Result]) -> Callable[..., _Result]:
+        compiled = jax.jit(f, static_argnames=static)
+
+        @functools.wraps(f)
+        def call(*args: object, **kwargs: object) -> _Result:
+            if taylor.has_series(args):
+                return taylor.expand(functools.partial(call, **kwargs), args)
+            if not is_jit_disabled():
+                return compiled(*args, **kwargs)
+            with jax.disable_jit(False):
+                return compiled(*args, **kwargs)
+
+        return call
+
+    return decorate

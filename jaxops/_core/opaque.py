@@ -1,0 +1,135 @@
+"""Makes a function one step, which JAX's transformations treat as a primitive.
+
+An opaque function takes pytrees of arrays by position and hashable options by keyword, and closes
+over no tracer. Subclasses replace its lowering, its derivative or its rule for `vmap`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+from jax import Array
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.interpreters import ad, mlir
+from jax.tree_util import PyTreeDef
+
+from jaxops._core.primitives import Dims, call_primitive, jvp_where_live, transposed
+from jaxops._core.settings import Settings, current_settings, restored
+from jaxops._core.trees import replace
+from jaxops._core.types import Function, Tree
+
+_PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", "tpu": "tpu"}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Call:
+    """All that is static about one call. `mapped` has an entry for each `vmap` around it."""
+
+    function: "Opaque"
+    tree: PyTreeDef
+    options: tuple[tuple[str, Hashable], ...]
+    settings: Settings
+    mapped: tuple[Dims, ...] = ()
+
+    def __repr__(self) -> str:
+        return self.function.plain.__name__
+
+    def apply(self, f: Function, *leaves: Array) -> Tree:
+        """Calls `f` in the function's place, on the leaves of its arguments."""
+
+        @restored(self.settings)
+        def on_leaves(*leaves: Array) -> Tree:
+            return f(*self.tree.unflatten(leaves), **dict(self.options))
+
+        return functools.reduce(jax.vmap, self.mapped, on_leaves)(*leaves)
+
+    def plain(self, *leaves: Array) -> list[Array]:
+        return jax.tree.leaves(self.apply(self.function.plain, *leaves))
+
+    def bind(self, *leaves: Array) -> Tree:
+        traced = _plain_form.trace(self, *leaves)
+        results = _opaque_p.bind(*leaves, call=self, jaxpr=traced.jaxpr)
+        return jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _plain_form(call: Call, *leaves: Array) -> Tree:
+    """It is only traced. `jit` keeps the traces, so equal calls share one."""
+    return call.apply(call.function.plain, *leaves)
+
+
+class Opaque:
+    """`plain` defines the function: it is what a jaxpr shows and what JAX differentiates."""
+
+    def __init__(self, plain: Function) -> None:
+        self.plain = plain
+
+    def __call__(self, *arguments: Tree, **options: Hashable) -> Tree:
+        leaves, tree = jax.tree.flatten(arguments)
+        return Call(self, tree, tuple(options.items()), current_settings()).bind(*leaves)
+
+    def replacement(self, platform: str) -> Function | None:
+        """What to lower on this platform in the place of `plain`, if anything."""
+        return None
+
+    def jvp(self, call: Call, primals: Sequence[Array], tangents: Sequence[Array]) -> Tree:
+        """The leaves of the results, and their tangents."""
+        return jvp_where_live(call.plain, primals, tangents)
+
+    def batch(self, call: Call, leaves: Sequence[Array], dims: Dims) -> Tree:
+        """The results under `vmap`, mapped along axis 0."""
+        return dataclasses.replace(call, mapped=(*call.mapped, dims)).bind(*leaves)
+
+
+class _WithBatchingRule(Opaque):
+    def __init__(self, rule: Function, plain: Function) -> None:
+        super().__init__(plain)
+        self._rule = rule
+
+    def batch(self, call: Call, leaves: Sequence[Array], dims: Dims) -> Tree:
+        rule = functools.partial(self._rule, call.tree.unflatten(dims))
+        results = None if call.mapped else call.apply(rule, *leaves)
+        return super().batch(call, leaves, dims) if results is None else results
+
+
+def batched_by(rule: Function) -> Callable[[Function], Opaque]:
+    """Lets a function see a whole batch under `vmap`.
+
+    `rule(mapped axes, *arguments, **options)` returns the results, mapped along axis 0, or None to
+    leave the work to `vmap`.
+    """
+    return functools.partial(_WithBatchingRule, rule)
+
+
+def _evaluate(*leaves: Array, call: Call, jaxpr: ClosedJaxpr) -> Sequence[Array]:
+    return jaxpr_as_fun(jaxpr)(*leaves)
+
+
+def _evaluate_on(platform: str, *leaves: Array, call: Call, jaxpr: ClosedJaxpr) -> Sequence[Array]:
+    if (replacement := call.function.replacement(platform)) is None:
+        return jaxpr_as_fun(jaxpr)(*leaves)
+    return jax.tree.leaves(call.apply(replacement, *leaves))
+
+
+def _transpose(cotangents: Tree, *args: Tree, call: Call, **_: object) -> list[Array | None]:
+    linear = [i for i, arg in enumerate(args) if ad.is_undefined_primal(arg)]
+    pull = transposed(
+        lambda *xs: call.plain(*replace(args, linear, xs)), [args[i].aval for i in linear]
+    )
+    return replace([None] * len(args), linear, pull(list(map(ad.instantiate_zeros, cotangents))))
+
+
+def _batch(leaves: Sequence[Array], dims: Dims, *, call: Call, **_: object) -> Tree:
+    results = jax.tree.leaves(call.function.batch(call, leaves, tuple(dims)))
+    return results, [0] * len(results)
+
+
+# On its own, as under `disable_jit`, it runs the plain form, which is right on any device.
+_opaque_p = call_primitive("opaque", _evaluate, _batch)
+_opaque_p.def_effectful_abstract_eval(lambda *_, call, jaxpr: (jaxpr.out_avals, jaxpr.effects))
+ad.primitive_jvps[_opaque_p] = lambda *args, call, jaxpr: call.function.jvp(call, *args)
+ad.primitive_transposes[_opaque_p] = _transpose
+for _lowering, _platform in _PLATFORMS.items():
+    _rule = mlir.lower_fun(functools.partial(_evaluate_on, _platform), multiple_results=True)
+    mlir.register_lowering(_opaque_p, _rule, _lowering)

@@ -1,0 +1,27 @@
+"""Small helpers for pytrees and lists of their leaves."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import jax
+
+from jaxops._core.types import Tree
+
+_Item = TypeVar("_Item")
+
+
+def replace(items: Sequence[_Item], positions: Iterable[int], new: Iterable[_Item]) -> list[_Item]:
+    """Returns `items` with the `new` ones at `positions`."""
+    replacements = dict(zip(positions, new, strict=True))
+    return [replacements.get(i, item) for i, item in enumerate(items)]
+
+
+def any_leaf(flags: Tree) -> bool:
+    return any(jax.tree.leaves(flags))
+
+
+def per_leaf(cotangents: Tree, like: Tree) -> list[Tree]:
+    """Lists a cotangent for each leaf of `like`. A None stands for all the leaves below it."""
+    given, tree = jax.tree.flatten(cotangents, is_leaf=lambda node: node is None)
+    parts = zip(given, tree.flatten_up_to(like), strict=True)
+    return [cotangent for cotangent, part in parts for _ in jax.tree.leaves(part)]
