@@ -18,6 +18,7 @@ from jaxops._core.checks import (
     as_array,
     as_axis,
     as_bool,
+    as_key,
     as_real,
     as_scalar,
     check_option,
@@ -29,7 +30,7 @@ from jaxops._core.compiling import always_jit
 from jaxops._core.elementwise import Declared, elementwise
 from jaxops._core.sharding import explicit_sharding
 from jaxops._core.types import Input
-from jaxops._math.random import GENERATORS, Generator, as_key, bernoulli, uniform
+from jaxops._math.random import GENERATORS, Generator, bernoulli, uniform
 
 _SELU_FLOOR = -SELU_ALPHA * SELU_GAMMA
 

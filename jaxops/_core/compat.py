@@ -1,4 +1,4 @@
-"""Everything that differs between the supported versions of JAX and Flax."""
+"""Everything that differs between the supported versions of JAX."""
 
 import dataclasses
 from collections.abc import Callable
@@ -71,18 +71,3 @@ def unpack_keys(tree: Any) -> Any:
         return jax.random.wrap_key_data(node.words, impl=node.impl) if is_packed(node) else node
 
     return jax.tree.map(unpack, tree, is_leaf=is_packed)
-
-
-def promote_for_prelu(module: Any, x: Any, slope: Array) -> tuple[Any, Array]:
-    """Applies the `dtype` that only newer versions of `flax.nnx.PReLU` take."""
-    if getattr(module, "dtype", None) is None:
-        return x, slope
-    return module.promote_dtype((x, slope), dtype=module.dtype)
-
-
-def promote_for_norm(module: Any, default: Any, operands: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Applies the `promote_dtype` of newer NNX norms, unless it would only widen the operands."""
-    promote = getattr(module, "promote_dtype", None)
-    if promote is None or (promote is default and module.dtype is None):
-        return operands
-    return promote(operands, dtype=module.dtype)

@@ -15,10 +15,9 @@ from jax import Array
 from jaxops._activations.piecewise import hard_sigmoid
 from jaxops._activations.rectifiers import DEFAULT_SLOPE, choose_slope, leaky_relu
 from jaxops._activations.smooth import softplus
-from jaxops._core import compat
 from jaxops._core.checks import NONZERO, as_array, as_parameter
 from jaxops._core.types import Input
-from jaxops._flax import head, norms, shared
+from jaxops._flax import compat, head, norms, shared
 from jaxops._heads.options import Optimize
 from jaxops._losses.cross_entropy import cross_entropy
 from jaxops._losses.nll import nll_loss

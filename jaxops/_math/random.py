@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.checks import as_array
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.indices import fits_iotas, flat_indices
 from jaxops._core.sharding import sharded_as
@@ -19,27 +18,6 @@ GENERATORS = ("jax", "fast")
 
 _THREEFRY = "threefry2x32"
 _GOLDEN = np.uint32(0x9E3779B9)
-
-
-def as_key(key: Any) -> Any:
-    """Checks for a single key, typed or raw."""
-    if key is None:
-        raise ValueError(
-            "`key` is None, but random numbers are needed. Pass a key such as jax.random.key(0), "
-            "or deterministic=True."
-        )
-    key = as_array("key", key)
-    typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if not typed and (key.dtype != np.uint32 or key.ndim == 0):
-        raise TypeError(
-            f"`key` must be a PRNG key such as jax.random.key(0), got dtype {key.dtype} and shape "
-            f"{key.shape}."
-        )
-    if key.ndim != (0 if typed else 1):
-        raise ValueError(
-            f"`key` must be a single key, got shape {key.shape}. Use jax.vmap for many."
-        )
-    return key
 
 
 def _unwrap(key: Array) -> tuple[Array, Any]:
