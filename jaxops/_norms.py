@@ -20,15 +20,21 @@ from jaxops._core.checks import (
     nan_unless,
     shape_of,
 )
-from jaxops._core.compiling import always_jit
+from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.sharding import with_auto_axes
 from jaxops._core.types import Axes, Input
 from jaxops._math.moments import Span, measure_rows, standardized_sum
 
 
 class Layout(NamedTuple):
+    """Which entries a norm takes together, and whether it subtracts their mean."""
+
     span: Span
     centre: bool
+
+    @property
+    def name(self) -> str:
+        return "group_norm" if self.span.groups else "layer_norm" if self.centre else "rms_norm"
 
 
 def _normalize_rows(
@@ -85,7 +91,8 @@ def normalize(
         return _normalize_rows(x, scale, bias, epsilon, layout, dtype or x.dtype)
 
     x = jnp.asarray(x)
-    y = with_auto_axes(run, x, scale, bias, epsilon, offset, result_axes=range(x.ndim))
+    with operator_scope(layout.name):
+        y = with_auto_axes(run, x, scale, bias, epsilon, offset, result_axes=range(x.ndim))
     return keep_weak(y, x) if dtype is None else y
 
 

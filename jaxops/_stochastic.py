@@ -26,7 +26,7 @@ from jaxops._core.checks import (
     nan_unless,
     shape_of,
 )
-from jaxops._core.compiling import always_jit
+from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.elementwise import Declared, elementwise
 from jaxops._core.sharding import explicit_sharding
 from jaxops._core.types import Input
@@ -100,7 +100,8 @@ def _drop(
         passes = draw(cotangent, key, keep) | jnp.isnan(scale)
         return jnp.where(passes, cast(cotangent, wide) * scale, 0), None, None, [None] * 3
 
-    y = keep_weak(apply_rule(forward, backward, x, key, keep, affine), x)
+    with operator_scope("alpha_dropout" if normalizing else "dropout"):
+        y = keep_weak(apply_rule(forward, backward, x, key, keep, affine), x)
     return (y, draw(x, key, keep) | jnp.zeros_like(x, bool)) if return_mask else y
 
 
@@ -279,10 +280,11 @@ def _randomized_relu(
     rank = len(_rrelu.broadcast_shape(x, lower, upper))
     lower, upper = (with_rank(cast(bound, wide), rank) for bound in (lower, upper))
     lower = lower * nan_unless(lower <= upper, wide)
-    if key is None:
-        return _leaky_relu.trace(x, lower / 2 + upper / 2)
-    key = jax.random.wrap_key_data(key) if key.ndim else key  # A raw key's axis would broadcast.
-    return _rrelu.trace(x, lower, upper, deterministic, key)
+    with operator_scope("rrelu"):
+        if key is None:
+            return _leaky_relu.trace(x, lower / 2 + upper / 2)
+        typed = jax.random.wrap_key_data(key) if key.ndim else key  # A raw key would broadcast.
+        return _rrelu.trace(x, lower, upper, deterministic, typed)
 
 
 def rrelu(

@@ -4,7 +4,7 @@ from jax import Array
 
 from jaxops._activations.smooth import _gelu, choose_gelu
 from jaxops._core.checks import FINITE, as_axis, as_real, shape_of
-from jaxops._core.compiling import always_jit
+from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.elementwise import Declared, elementwise
 from jaxops._core.types import Input
 from jaxops._math import gelus
@@ -23,8 +23,9 @@ def _sigmoid_gate(gate: Array, up: Array) -> Declared:
 
 @always_jit("axis")
 def _glu(x: Array, axis: int) -> Array:
-    up, gate = halves(x, axis)
-    return _sigmoid_gate.trace(gate, up)
+    with operator_scope("glu"):
+        up, gate = halves(x, axis)
+        return _sigmoid_gate.trace(gate, up)
 
 
 def glu(x: Input, axis: int = -1) -> Array:
@@ -83,7 +84,7 @@ def _geglu(gate: Array, up: Array) -> Declared:
     return _gated(up, value, slope)
 
 
-@elementwise()
+@elementwise(name="geglu")
 def _tanh_geglu(gate: Array, up: Array) -> Declared:
     return _gated(up, *swish_gate(gelus.tanh_gelu(gate)))
 

@@ -139,7 +139,7 @@ def _gelu(x: Array) -> Declared:
     return gelus.gelu(x), (gelus.gelu_slope(x),)
 
 
-@elementwise()
+@elementwise(name="gelu")
 def _tanh_gelu(x: Array) -> Declared:
     swish = gelus.tanh_gelu(x)
     return swish.value, (swish.slope,)

@@ -9,7 +9,7 @@ from jax import Array
 from jaxops._core.arrays import cast, keep_weak, masked, row_peak, widened, with_rank, working_dtype
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import as_axes, as_mask, as_real, check_broadcasts_to, shape_of
-from jaxops._core.compiling import always_jit
+from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.types import Axes, Input
 from jaxops._math import softmax as rows
@@ -95,7 +95,8 @@ def _log_softmax(x: Array, where: Array | None, axes: Axes) -> Array:
 def _along_axes(x: Array, where: Array | None, axes: Axes, log: bool) -> Array:
     x = jnp.asarray(x)
     where = None if where is None else with_rank(jnp.asarray(where), x.ndim)
-    return keep_weak((_log_softmax if log else _softmax)(x, where, axes), x)
+    with operator_scope("log_softmax" if log else "softmax"):
+        return keep_weak((_log_softmax if log else _softmax)(x, where, axes), x)
 
 
 def _check(x: Any, axis: int | Sequence[int] | None, where: Any) -> tuple[Any, Any, Axes]:

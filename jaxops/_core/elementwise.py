@@ -18,7 +18,7 @@ from jax import Array
 from jaxops._core.arrays import cast, keep_weak, with_rank, working_dtype
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import Domain, as_parameter, as_real, is_floating, nan_unless, shape_of
-from jaxops._core.compiling import always_jit
+from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.slopes import with_slope
 
 
@@ -45,13 +45,14 @@ def formula_result(x: Array) -> Array:
 
 
 def elementwise(
-    *, rounded: bool = True, **domains: Domain
+    *, name: str = "", rounded: bool = True, **domains: Domain
 ) -> Callable[[Declaration], "Elementwise"]:
     """Declares an operator. The arguments named in `domains` are its parameters, and come last.
 
     The result is `rounded` to the dtype of the other arguments, or else left in the working dtype.
+    Profiles show `name`, which by default is the declaration's.
     """
-    return lambda declaration: Elementwise(declaration, domains, rounded)
+    return lambda f: Elementwise(f, name or f.__name__.lstrip("_"), domains, rounded)
 
 
 def defaults_compiled_in(function: Callable[_Arguments, Array]) -> Callable[_Arguments, Array]:
@@ -70,16 +71,19 @@ def defaults_compiled_in(function: Callable[_Arguments, Array]) -> Callable[_Arg
 class Elementwise:
     """An elementwise operator, called with the arguments of its declaration, by position."""
 
-    def __init__(self, declaration: Declaration, domains: dict[str, Domain], rounded: bool) -> None:
+    def __init__(
+        self, declaration: Declaration, name: str, domains: dict[str, Domain], rounded: bool
+    ) -> None:
         self.declaration, self._rounded = declaration, rounded
         self._names = list(inspect.signature(declaration).parameters)
         self._domains = [domains.get(name) for name in self._names]
         self._inputs = len(self._names) - len(domains)
 
         def evaluate(*operands: Array) -> Array:
-            return self.trace(*operands)
+            with operator_scope(name):
+                return self.trace(*operands)
 
-        evaluate.__name__ = declaration.__name__.lstrip("_")
+        evaluate.__name__ = name
         self._compiled = always_jit()(evaluate)
 
     def __call__(self, *arguments: Any) -> Array:
