@@ -6,56 +6,60 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.arrays import cast, keep_weak, masked, row_peak, widened, with_rank, working_dtype
+from jaxops._core.arrays import (
+    cast,
+    keep_weak,
+    only_where,
+    row_peak,
+    with_rank,
+    working_dtype,
+)
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import as_axes, as_mask, as_real, check_broadcasts_to, shape_of
 from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.types import Axes, Input
-from jaxops._math import softmax as rows
 from jaxops._math.classes import Classes
+from jaxops._math.softmax import (
+    Denominator,
+    Normalizer,
+    cotangent_sum,
+    existing,
+    exponentials,
+    pull_softmax,
+    softmax_of_all_rows,
+)
 
 
-def _logits(x: Array, where: Array | None) -> Array:
-    return masked(widened(x), where, -jnp.inf)
+def keeps_result(x: Array) -> bool:
+    """Tells whether a softmax saves its result, which the next layer usually keeps anyway.
 
-
-def _keeps_result(x: Array) -> bool:
-    """The next layer usually keeps a softmax's result anyway, but a rounded one is too coarse."""
+    A result that was rounded to half precision is too coarse, so then it saves its input.
+    """
     return x.dtype == working_dtype(x.dtype)
 
 
-def _probabilities(x: Array, where: Array | None, denominator: rows.Denominator) -> Array:
-    return masked(denominator.probabilities(_logits(x, where)), where, 0)  # Beside a NaN too.
-
-
 @Dispatched
-def softmax_forward(
-    x: Array, where: Array | None, *, axes: Axes, reused: bool
-) -> tuple[Array, Any]:
-    denominator = rows.Denominator.of(_logits(x, where), axes)
-    p = _probabilities(x, where, denominator)
-    return cast(rows.reused_probabilities(p) if reused else p, x.dtype), denominator
+def softmax_forward(x: Array, where: Array | None, *, axes: Axes) -> tuple[Array, Denominator]:
+    denominator = Denominator.of(existing(x, where), axes)
+    return cast(denominator.probabilities(x, where), x.dtype), denominator
 
 
 @Dispatched
 def softmax_backward(
-    kept: Array, where: Array | None, denominator: rows.Denominator, cotangent: Array, *, axes: Axes
+    kept: Array, where: Array | None, denominator: Denominator, cotangent: Array, *, axes: Axes
 ) -> Array:
-    """`kept` is the result or the input, by `_keeps_result`."""
-    p = kept
-    if not _keeps_result(kept):
-        p = rows.reused_probabilities(_probabilities(kept, where, denominator))
-    gradient = rows.pull_softmax(p, masked(cast(cotangent, p.dtype), where, 0), axes=axes)
-    return jnp.where(denominator.is_empty, 0, masked(gradient, where, 0))
+    p = kept if keeps_result(kept) else denominator.probabilities(kept, where)
+    gradient = pull_softmax(p, only_where(cast(cotangent, p.dtype), where, 0), axes=axes)
+    return jnp.where(denominator.is_empty, 0, only_where(gradient, where, 0))
 
 
 def _softmax(x: Array, where: Array | None, axes: Axes) -> Array:
     def forward(wanted: Any, x: Array, where: Array | None) -> tuple[Array, Any]:
-        if not wanted[0] and where is None:
-            return rows.batched_softmax_value(x, axes=axes), None
-        p, denominator = softmax_forward(x, where, axes=axes, reused=wanted[0] and _keeps_result(x))
-        return p, (p if _keeps_result(x) else x, where, denominator)
+        if not wanted[0]:
+            return softmax_of_all_rows(x, where, axes=axes), None
+        p, denominator = softmax_forward(x, where, axes=axes)
+        return p, (p if keeps_result(x) else x, where, denominator)
 
     def backward(_: Any, saved: Any, cotangent: Array) -> tuple[Array, None]:
         return softmax_backward(*saved, cotangent, axes=axes), None
@@ -64,20 +68,20 @@ def _softmax(x: Array, where: Array | None, axes: Axes) -> Array:
 
 
 @Dispatched
-def log_softmax_forward(x: Array, where: Array | None, *, axes: Axes) -> tuple[Array, Any]:
-    z = _logits(x, where)
-    normalizer = rows.Normalizer.of(z, row_peak(z, axes), Classes(axes))
-    return cast(masked(normalizer.log_probabilities(z), where, -jnp.inf), x.dtype), normalizer
+def log_softmax_forward(x: Array, where: Array | None, *, axes: Axes) -> tuple[Array, Normalizer]:
+    z = existing(x, where)
+    normalizer = Normalizer.of(z, row_peak(z, axes), Classes(axes))
+    return cast(only_where(normalizer.log_probabilities(z), where, -jnp.inf), x.dtype), normalizer
 
 
 @Dispatched
 def log_softmax_backward(
-    x: Array, where: Array | None, normalizer: rows.Normalizer, cotangent: Array, *, axes: Axes
+    x: Array, where: Array | None, normalizer: Normalizer, cotangent: Array, *, axes: Axes
 ) -> Array:
-    e = rows.exponentials(_logits(x, where), normalizer.peak)
-    g = masked(cast(cotangent, e.dtype), where, 0)
-    gradient = normalizer.pull_log_softmax(e, g, rows.cotangent_sum(g, axes=axes))
-    return jnp.where(normalizer.is_empty, 0, masked(gradient, where, 0))
+    e = exponentials(existing(x, where), normalizer.peak)
+    g = only_where(cast(cotangent, e.dtype), where, 0)
+    gradient = normalizer.pull_log_softmax(e, g, cotangent_sum(g, axes=axes))
+    return jnp.where(normalizer.is_empty, 0, only_where(gradient, where, 0))
 
 
 def _log_softmax(x: Array, where: Array | None, axes: Axes) -> Array:

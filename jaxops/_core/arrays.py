@@ -85,7 +85,7 @@ def leveller(size: Array) -> Array:
     )
 
 
-def masked(x: Array, where: Array | None, fill: float) -> Array:
+def only_where(x: Array, where: Array | None, fill: float) -> Array:
     return x if where is None else jnp.where(where, x, fill)
 
 

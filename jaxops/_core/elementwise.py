@@ -19,7 +19,7 @@ from jaxops._core.arrays import cast, keep_weak, with_rank, working_dtype
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import Domain, as_parameter, as_real, is_floating, nan_unless, shape_of
 from jaxops._core.compiling import always_jit, operator_scope
-from jaxops._core.slopes import with_slope
+from jaxops._core.dispatch import Dispatched
 
 
 class Step(NamedTuple):
@@ -38,10 +38,10 @@ Declaration = Callable[..., Declared]
 _Arguments = ParamSpec("_Arguments")
 
 
-@with_slope(jnp.ones_like)
-def formula_result(x: Array) -> Array:
-    """The identity. It tells a back end where a declaration's formula ends."""
-    return x
+@Dispatched
+def marked(result: Array, validity: Array) -> Array:
+    """Makes a value or a partial NaN where a parameter is invalid, by a factor of NaN or 1."""
+    return result * validity
 
 
 def elementwise(
@@ -137,7 +137,7 @@ class Elementwise:
             saved: Any = (None, partials[0].region, others)
         else:
             saved = (x, None, others)
-        return cast(formula_result(value * validity), dtype), saved
+        return cast(marked(value, validity), dtype), saved
 
     def _backward(self, dtype: Any, wanted: Any, saved: Any, cotangent: Array) -> list[Any]:
         x, region, others = saved
@@ -148,7 +148,7 @@ class Elementwise:
 
         def chain(partial: Array | Step) -> Array:
             if not isinstance(partial, Step):
-                return cotangent * formula_result(partial * validity)
+                return cotangent * marked(partial, validity)
             outside = 0 if partial.outside is None else cotangent * partial.outside
             inside = partial.region if region is None else region
             return jnp.where(inside, cotangent * partial.inside, outside) * validity

@@ -13,7 +13,7 @@ from jaxops._core.arrays import cast, widened, working_dtype
 from jaxops._core.types import Function
 from jaxops._math import hyperbolic
 from jaxops._math.classes import Classes
-from jaxops._math.softmax import outliving_row
+from jaxops._math.hints import stored
 
 
 def capped(z: Array, softcap: Any) -> Array:
@@ -54,7 +54,7 @@ class Adjustment(NamedTuple):
         self, logits: Array, labels: Array, masked: Array | None, classes: Classes
     ) -> Array:
         picked = classes.pick(logits if self.where is None else self.existing(logits), labels)
-        return outliving_row(self._replace(where=None)(picked, masked))
+        return stored(self._replace(where=None)(picked, masked))
 
     def peak(self, logits: Array, masked: Array | None, classes: Classes) -> Array:
         """The largest adjusted logit. An adjustment keeps the order, so it can come last."""

@@ -29,15 +29,9 @@ from jaxops._losses.adjustment import Adjustment, frozen_where, spoilt
 from jaxops._losses.samples import Samples, per_token
 from jaxops._losses.scalars import Scalars
 from jaxops._math.classes import Classes
+from jaxops._math.hints import stored
 from jaxops._math.products import underflow_absorbs_inf, zero_absorbs_nan
-from jaxops._math.softmax import (
-    Normalizer,
-    centred,
-    depth_sum,
-    exponentials,
-    outliving_row,
-    rival_sum,
-)
+from jaxops._math.softmax import Normalizer, centred, depth_sum, exponentials, rival_sum
 from jaxops._math.special import exp_nonpositive, expm1_nonpositive, power_and_log
 
 
@@ -222,7 +216,7 @@ def _around(
 ) -> _Saved:
     """`entry` is the pivot's logit."""
     rivals = rival_sum(z, peak, indices, pivot, axes=classes.axes, last_use=last_use)
-    rivals = outliving_row(classes.across_shards(rivals))
+    rivals = stored(classes.across_shards(rivals))
     own = exp_nonpositive(centred(entry, peak))
     return _Saved(Normalizer.around_label(entry, peak, rivals), pivot, own, rivals)
 
@@ -297,6 +291,6 @@ def cross_entropy_inputs(
 
     adjustment = Adjustment(scalars.get("softcap"), scalars.get("temperature"), where)
     each_gamma = None if gamma is None else per_token(gamma, shape, axis)
-    labels, masked = jax.tree.map(outliving_row, (labels, None if in_head else masked))
+    labels, masked = jax.tree.map(stored, (labels, None if in_head else masked))
     tokens = _Tokens(labels, masked, jax.tree.map(lambda share: share == 0, shares))
     return Given(tokens, _Columns(adjustment, indices, mass, gamma), (shares, each_gamma))

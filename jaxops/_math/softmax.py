@@ -7,10 +7,18 @@ assumes that the largest logit equals the peak that was measured.
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arrays import at_least, cast, mapped_axis_first, row_peak, row_sum, widened
+from jaxops._core.arrays import (
+    at_least,
+    cast,
+    only_where,
+    row_peak,
+    row_sum,
+    widened,
+)
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.opaque import batched_by
 from jaxops._core.primitives import Dims
@@ -54,12 +62,6 @@ def rival_sum(
 def depth_sum(e: Array, z: Array, peak: Array, *, axes: Axes) -> Array:
     """The sum of `e * (z - peak)`, for terms `e` of the denominator."""
     return row_sum(underflow_absorbs_inf(e, centred(z, peak)), axes)
-
-
-@with_slope(jnp.ones_like)
-def outliving_row(x: Array) -> Array:
-    """The identity. It tells a back end that this number is made apart from the row's passes."""
-    return x
 
 
 def _up_to_half(e: Array) -> Array:
@@ -133,32 +135,32 @@ class Denominator(NamedTuple):
     def is_empty(self) -> Array:
         return (self.peak == -jnp.inf) & (self.total == 0)
 
-    def probabilities(self, z: Array) -> Array:
-        return exponentials(z, self.peak) * (1 / jnp.where(self.is_empty, 1, self.total))
+    def probabilities(self, x: Array, where: Array | None) -> Array:
+        e = exponentials(existing(x, where), self.peak)
+        p = e * (1 / jnp.where(self.is_empty, 1, self.total))
+        return only_where(p, where, 0)  # Beside a NaN too.
+
+
+def existing(x: Array, where: Array | None) -> Array:
+    """Widens logits, and makes them `-inf` where `where` says that their class does not exist."""
+    return only_where(widened(x), where, -jnp.inf)
 
 
 @Dispatched
-def softmax_value(x: Array, *, axes: Axes) -> Array:
-    """A softmax that no backward pass follows."""
-    z = widened(x)
-    return cast(Denominator.of(z, axes).probabilities(z), x.dtype)
+def softmax_value(x: Array, where: Array | None, *, axes: Axes) -> Array:
+    """Computes a softmax that no backward pass follows."""
+    return cast(Denominator.of(existing(x, where), axes).probabilities(x, where), x.dtype)
 
 
-def _batch_rows(dims: Dims, x: Array, *, axes: Axes) -> Array:
-    return batched_softmax_value(
-        mapped_axis_first(x, dims[0], x.ndim), axes=tuple(a + 1 for a in axes)
-    )
+def _batch_rows(dims: Dims, *arrays: Array | None, axes: Axes) -> Array:
+    """Under `vmap`, the mapped axis gives more rows, so that a variant knows how many there are."""
+    arrays = jax.vmap(lambda *each: each, dims)(*arrays)
+    return softmax_of_all_rows(*arrays, axes=tuple(axis + 1 for axis in axes))
 
 
 @batched_by(_batch_rows)
-def batched_softmax_value(x: Array, *, axes: Axes) -> Array:
-    return softmax_value(x, axes=axes)
-
-
-@with_slope(jnp.ones_like)
-def reused_probabilities(p: Array) -> Array:
-    """The identity. It tells a back end that several passes over `p` follow."""
-    return p
+def softmax_of_all_rows(x: Array, where: Array | None, *, axes: Axes) -> Array:
+    return softmax_value(x, where, axes=axes)
 
 
 @Dispatched

@@ -18,7 +18,7 @@ from tests.platforms import VARIANTS, cpu_only, cpu_variants
 
 pytestmark = cpu_only
 CALLERS = {
-    "softplus": "exp_nonpositive log1p_unit_interval formula_result",
+    "softplus": "exp_nonpositive log1p_unit_interval marked",
     "elu": "expm1_nonpositive",
     "glu": "logistic_gate split_halves join_halves",
     "swiglu": "swish_gate",
@@ -27,12 +27,12 @@ CALLERS = {
     "tanh": "tanh tanh_slope",
     "tanh_shrink": "tanh_shrink",
     "dropout": "uniform_draws successes",
-    "softmax": "softmax_value softmax_forward softmax_backward reused_probabilities pull_softmax",
+    "softmax": "softmax_value softmax_forward softmax_backward pull_softmax",
     "log_softmax": "log_softmax_forward log_softmax_backward cotangent_sum exponentials",
     "rms_norm": "measure_rows",
     "layer_norm": "weighted_sum standardized_sum",
     "nll_loss": "class_indices at_label",
-    "cross_entropy": "rival_sum outliving_row",
+    "cross_entropy": "rival_sum stored",
     "linear_cross_entropy": "add_outer_products",
     "linear_log_probs(memory)": "depth_sum",
 }

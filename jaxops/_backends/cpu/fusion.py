@@ -1,10 +1,11 @@
-"""Two identities that steer XLA's fusion."""
+"""Steers XLA's fusion, with two functions that change no value."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.elementwise import formula_result
+from jaxops._core.elementwise import marked
+from jaxops._math.hints import stored
 
 
 def in_one_loop(x: Array) -> Array:
@@ -29,6 +30,9 @@ def computed_once(x: Array) -> Array:
     return lax.div(x, ((bits & 1) | 1).astype(x.dtype))
 
 
-@formula_result.variant("cpu")
-def _formula_result(x: Array) -> Array:
-    return in_one_loop(x)
+@marked.variant("cpu")
+def _marked(result: Array, validity: Array) -> Array:
+    return in_one_loop(marked.plain(result, validity))
+
+
+stored.variant("cpu")(computed_once)

@@ -7,18 +7,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._activations.softmax import keeps_result, softmax_backward, softmax_forward
 from jaxops._backends.cpu import streaming
 from jaxops._backends.cpu.fusion import computed_once, in_one_loop
 from jaxops._core.arrays import cast, row_sum
 from jaxops._core.types import Axes, Function
 from jaxops._math.classes import at_label, class_indices
 from jaxops._math.softmax import (
+    Denominator,
     cotangent_sum,
     depth_sum,
     exponentials,
-    outliving_row,
     pull_softmax,
-    reused_probabilities,
     rival_sum,
     softmax_value,
 )
@@ -31,7 +31,7 @@ def _stored(plain: Function, *arrays: Array, **options: Hashable) -> Array:
 
 
 # A fused iota counts slowly, in 64 bits.
-for _function in (exponentials, class_indices, reused_probabilities, outliving_row):
+for _function in (exponentials, class_indices):
     _function.variant("cpu")(functools.partial(_stored, _function.plain))
 
 
@@ -54,10 +54,25 @@ def _pull_softmax(p: Array, cotangent: Array, *, axes: Axes) -> Array:
 
 
 @softmax_value.variant("cpu")
-def _softmax_value(x: Array, *, axes: Axes) -> Array:
-    return (
-        streaming.softmax(x) if streaming.can_stream(x, axes) else softmax_value.plain(x, axes=axes)
-    )
+def _softmax_value(x: Array, where: Array | None, *, axes: Axes) -> Array:
+    if where is None and streaming.can_stream(x, axes):
+        return streaming.softmax(x)
+    return softmax_value.plain(x, where, axes=axes)
+
+
+# The backward pass reads the probabilities several times, so whichever pass makes them stores them.
+@softmax_forward.variant("cpu")
+def _softmax_forward(x: Array, where: Array | None, *, axes: Axes) -> tuple[Array, Denominator]:
+    p, denominator = softmax_forward.plain(x, where, axes=axes)
+    return computed_once(p) if keeps_result(x) else p, denominator
+
+
+@softmax_backward.variant("cpu")
+def _softmax_backward(
+    kept: Array, where: Array | None, denominator: Denominator, cotangent: Array, *, axes: Axes
+) -> Array:
+    p = kept if keeps_result(kept) else computed_once(denominator.probabilities(kept, where))
+    return softmax_backward.plain(p, where, denominator, cotangent, axes=axes)
 
 
 @rival_sum.variant("cpu")

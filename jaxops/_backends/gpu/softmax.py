@@ -6,12 +6,12 @@ measures the row again, behind a barrier that keeps it apart from the forward pa
 """
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._activations.softmax import (
+    keeps_result,
     log_softmax_backward,
     log_softmax_forward,
     softmax_backward,
@@ -21,14 +21,12 @@ from jaxops._core.arrays import (
     at_least,
     at_most,
     cast,
-    masked,
+    only_where,
     row_peak,
     row_sum,
-    widened,
-    working_dtype,
 )
 from jaxops._core.types import Axes
-from jaxops._math.softmax import exponentials, softmax_value
+from jaxops._math.softmax import Denominator, Normalizer, existing, exponentials, softmax_value
 
 _LONGEST_ROW = 16384
 _LAST = (-1,)
@@ -39,8 +37,8 @@ def _is_short(x: Array, axes: Axes) -> bool:
     return axes == (x.ndim - 1,) and isinstance(x.shape[-1], int) and x.shape[-1] <= _LONGEST_ROW
 
 
-def _centred(x: Array, where: Any) -> Array:
-    z = masked(widened(x), where, -jnp.inf)
+def _centred(x: Array, where: Array | None) -> Array:
+    z = existing(x, where)
     info = jnp.finfo(z.dtype)
     quarter = at_least(at_most(z * 0.25, info.max), info.min)  # It leaves room for infinities.
     return jnp.where(z == -jnp.inf, z, at_most(4 * (quarter - row_peak(quarter, _LAST)), 0))
@@ -50,43 +48,39 @@ def _total(e: Array) -> Array:
     return row_sum(e, _LAST) + 1e-30  # A masked row's sum is 0, and any other's at least 1.
 
 
-def _probabilities(x: Array, where: Any) -> Array:
+def _probabilities(x: Array, where: Array | None) -> Array:
     e = jnp.exp(_centred(x, where))
     return e * (1 / _total(e))
 
 
 @softmax_value.variant("gpu")
-def _softmax_value(x: Array, *, axes: Axes) -> Array:
-    return (
-        cast(_probabilities(x, None), x.dtype)
-        if _is_short(x, axes)
-        else softmax_value.plain(x, axes=axes)
-    )
+def _softmax_value(x: Array, where: Array | None, *, axes: Axes) -> Array:
+    if not _is_short(x, axes):
+        return softmax_value.plain(x, where, axes=axes)
+    return cast(only_where(_probabilities(x, where), where, 0), x.dtype)
 
 
 @softmax_forward.variant("gpu")
-def _softmax_forward(x: Array, where: Any, **options: Any) -> Any:
-    p, statistics = softmax_forward.plain(x, where, **options)
-    if _is_short(x, options["axes"]):
-        p = cast(masked(_probabilities(x, where), where, 0), x.dtype)
-    return p, statistics
+def _softmax_forward(x: Array, where: Array | None, *, axes: Axes) -> tuple[Array, Denominator]:
+    p, denominator = softmax_forward.plain(x, where, axes=axes)
+    return _softmax_value(x, where, axes=axes) if _is_short(x, axes) else p, denominator
 
 
 @softmax_backward.variant("gpu")
 def _softmax_backward(
-    kept: Array, where: Any, statistics: Any, cotangent: Array, *, axes: Axes
+    kept: Array, where: Array | None, statistics: Denominator, cotangent: Array, *, axes: Axes
 ) -> Array:
     if not _is_short(kept, axes):
         return softmax_backward.plain(kept, where, statistics, cotangent, axes=axes)
     p = lax.optimization_barrier(kept)
-    p = p if p.dtype == working_dtype(p.dtype) else _probabilities(p, where)
+    p = p if keeps_result(p) else _probabilities(p, where)
     g = jnp.where(p == 0, 0, cast(cotangent, p.dtype))
     once = g - row_sum(p * g, _LAST)  # Near p = 1 this leaves a rounding error.
-    return masked(p * (once - row_sum(p * once, _LAST)), where, 0)
+    return only_where(p * (once - row_sum(p * once, _LAST)), where, 0)
 
 
 @log_softmax_forward.variant("gpu")
-def _log_softmax_forward(x: Array, where: Any, *, axes: Axes) -> Any:
+def _log_softmax_forward(x: Array, where: Array | None, *, axes: Axes) -> tuple[Array, Normalizer]:
     y, statistics = log_softmax_forward.plain(x, where, axes=axes)
     if not _is_short(x, axes):
         return y, statistics
@@ -94,21 +88,21 @@ def _log_softmax_forward(x: Array, where: Any, *, axes: Axes) -> Any:
     y = centred - jnp.log(_total(jnp.exp(centred)))
     minor = jnp.where(y < math.log(_MINOR), jnp.exp(y), 0)
     y = jnp.where(y > math.log(_MAJOR), minor + jnp.log1p(-row_sum(minor, _LAST)), y)
-    return cast(masked(y, where, -jnp.inf), x.dtype), statistics
+    return cast(only_where(y, where, -jnp.inf), x.dtype), statistics
 
 
 @log_softmax_backward.variant("gpu")
 def _log_softmax_backward(
-    x: Array, where: Any, statistics: Any, cotangent: Array, *, axes: Axes
+    x: Array, where: Array | None, statistics: Normalizer, cotangent: Array, *, axes: Axes
 ) -> Array:
     if not _is_short(x, axes):
         return log_softmax_backward.plain(x, where, statistics, cotangent, axes=axes)
     p = _probabilities(lax.optimization_barrier(x), where)
-    g = masked(cast(cotangent, p.dtype), where, 0)
+    g = only_where(cast(cotangent, p.dtype), where, 0)
     minor = jnp.where(p < _MINOR, p, 0)
     complement = jnp.where(p > _MAJOR, minor + row_sum(minor, _LAST), 1 - p)
     gradient = g * complement + p * (g - row_sum(g, _LAST))
-    return jnp.where(p + row_sum(p, _LAST) == 0, 0, masked(gradient, where, 0))
+    return jnp.where(p + row_sum(p, _LAST) == 0, 0, only_where(gradient, where, 0))
 
 
 @exponentials.variant("gpu")
