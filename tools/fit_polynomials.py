@@ -1,4 +1,4 @@
-"""Prints the coefficients of the special functions in jaxops/_backends/cpu, highest power first."""
+"""Prints the coefficients of the float32 special functions, highest power first."""
 
 import numpy as np
 from scipy.optimize import least_squares

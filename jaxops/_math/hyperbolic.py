@@ -1,17 +1,29 @@
-"""The hyperbolic tangent and its relatives. XLA's own `tanh` is up to 7 ulp off."""
+"""The hyperbolic tangent and its relatives. XLA's own `tanh` is up to 7 ulp off.
+
+tools/fit_polynomials.py prints the coefficients.
+"""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._core.arrays import at_most, polynomial
 from jaxops._core.slopes import with_slope
 from jaxops._math.logistic import Logistic
+
+_TANH_RISING = (0.0031617742, 0.0028321524, 0.13198228, 0.027921334)
+_TANH_FALLING = (-1.5543153e-05, 0.00063963456, -0.0110407295, 0.10058109, -0.4860394, 1.0)
 
 
 @with_slope(lambda x: tanh_slope(x))
 def tanh(x: Array) -> Array:
-    m = jnp.expm1(-2 * jnp.abs(x))
-    return jnp.copysign(m / (2 + m), x)
+    if x.dtype != np.float32:
+        m = jnp.expm1(-2 * jnp.abs(x))
+        return jnp.copysign(m / (2 + m), x)
+    # Near 1, the rounding errors of `rising` cancel, as those of a plain ratio would not.
+    a = at_most(jnp.abs(x), 9.1)
+    rising, falling = a * a * polynomial(a, _TANH_RISING) + a, polynomial(a, _TANH_FALLING)
+    return jnp.copysign(rising / (falling * falling + rising), x)
 
 
 @with_slope(lambda x: -2 * tanh(x) * tanh_slope(x))

@@ -1,10 +1,35 @@
-"""Exponentials, logarithms and signs, each on the range that the operators need."""
+"""Exponentials, logarithms and signs, each on the range that the operators need.
+
+tools/fit_polynomials.py prints the coefficients.
+"""
+
+import math
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from jaxops._core.arrays import bits_of
+from jaxops._core.arrays import at_least, bits_of, polynomial
 from jaxops._core.slopes import with_slope
+
+_EXPM1 = (0.0013882518, 0.008366538, 0.0416672, 0.16666543, 0.49999997)
+_ROUNDER = np.float32(1.5 * 2**23 + 127)  # Adding it leaves a biased exponent in the low bits.
+
+
+def nearest_power_of_two(exponent: Array) -> tuple[Array, Array]:
+    """Rounds a float32 from -127 to 127. Returns that `n`, and `2**n`, which is 0 at -127."""
+    bits = bits_of(exponent + _ROUNDER)
+    # In integers, because XLA would cancel a float subtraction against the addition above.
+    n = (bits - _ROUNDER.view(np.int32)).astype(np.float32)
+    return n, lax.bitcast_convert_type(bits << 23, np.float32)
+
+
+def split_exp(x: Array) -> tuple[Array, Array]:
+    """Returns `2**n` and `expm1(r)` for a float32 `x = n * log(2) + r <= 0`."""
+    x = at_least(x, -88.0)
+    n, power = nearest_power_of_two(x * (1 / math.log(2)))
+    r = x - n * math.log(2)  # Its error grows with `x`, but no faster than exp's condition number.
+    return power, r + r * r * polynomial(r, _EXPM1)
 
 
 @with_slope(lambda x: exp_nonpositive(x))
@@ -14,7 +39,10 @@ def exp_nonpositive(x: Array) -> Array:
 
 @with_slope(exp_nonpositive)
 def expm1_nonpositive(x: Array) -> Array:
-    return jnp.expm1(x)
+    if x.dtype != np.float32:
+        return jnp.expm1(x)
+    power, rest = split_exp(x)  # XLA's own is up to 5 ulp off.
+    return power * rest + (power - 1)
 
 
 @with_slope(lambda x: 1 / (1 + x))

@@ -19,12 +19,10 @@ from tests.platforms import VARIANTS, cpu_only, cpu_variants
 pytestmark = cpu_only
 CALLERS = {
     "softplus": "exp_nonpositive log1p_unit_interval marked",
-    "elu": "expm1_nonpositive",
     "glu": "logistic_gate split_halves join_halves",
     "swiglu": "swish_gate",
-    "gelu(approximate=False)": "gelu gelu_slope",
     "gelu": "cubic_decay",
-    "tanh": "tanh tanh_slope",
+    "tanh": "tanh_slope",
     "tanh_shrink": "tanh_shrink",
     "dropout": "uniform_draws successes",
     "softmax": "softmax_value softmax_forward softmax_backward pull_softmax",

@@ -1,4 +1,4 @@
-"""`tanh` and its relatives without `exp`, whose long chain of dependent steps would set the pace.
+"""The relatives of `tanh` without `exp`, whose long chain of dependent steps would set the pace.
 
 tools/fit_polynomials.py prints the coefficients.
 """
@@ -9,10 +9,8 @@ from jax import Array
 
 from jaxops._backends.cpu.exponentials import float32_variant
 from jaxops._core.arrays import at_least, at_most, polynomial
-from jaxops._math.hyperbolic import tanh, tanh_shrink, tanh_slope
+from jaxops._math.hyperbolic import tanh_shrink, tanh_slope
 
-_TANH_RISING = (0.0031617742, 0.0028321524, 0.13198228, 0.027921334)
-_TANH_FALLING = (-1.5543153e-05, 0.00063963456, -0.0110407295, 0.10058109, -0.4860394, 1.0)
 _COSH = (
     *(7.223455e-24, 5.669265e-20, 5.1714337e-16, 2.9548198e-12),
     *(1.0596732e-08, 2.034503e-05, 0.015625),
@@ -20,14 +18,6 @@ _COSH = (
 _SHRINK_NUMERATOR = (8.1268416e-07, 0.000316055, 0.022538463, 0.33333334)
 _SHRINK_DENOMINATOR = (8.272221e-07, 0.0003375553, 0.026089609, 0.46761534, 1.0)
 _SHRINK_REMAINDER = np.subtract((*_SHRINK_NUMERATOR, 0), _SHRINK_DENOMINATOR).tolist()
-
-
-@float32_variant(tanh)
-def _tanh(x: Array) -> Array:
-    # Near 1, the rounding errors of `rising` cancel, as those of a plain ratio would not.
-    a = at_most(jnp.abs(x), 9.1)
-    rising, falling = a * a * polynomial(a, _TANH_RISING) + a, polynomial(a, _TANH_FALLING)
-    return jnp.copysign(rising / (falling * falling + rising), x)
 
 
 @float32_variant(tanh_slope)
