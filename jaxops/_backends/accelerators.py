@@ -9,9 +9,9 @@ from jax import Array, lax
 
 from jaxops._core.arrays import cast, leveller
 from jaxops._core.sharding import visible_devices
+from jaxops._heads.backward import sweep_vocabulary
 from jaxops._heads.engine import in_order
-from jaxops._heads.tokens import sweep_tokens
-from jaxops._heads.words import sweep_vocabulary
+from jaxops._heads.forward import sweep_tokens
 from jaxops._math.moments import Span, Standardizer, measure_rows
 
 

@@ -11,10 +11,10 @@ from jaxops._core.arrays import cast, with_rank, working_dtype
 from jaxops._core.checks import as_real
 from jaxops._core.types import Input
 from jaxops._flax.shared import LOGIT_OPTIONS, fields
-from jaxops._losses.adjustment import capped
 from jaxops._losses.linear_cross_entropy import linear_cross_entropy
 from jaxops._losses.linear_log_probs import linear_log_probs
 from jaxops._losses.targets import Reduction
+from jaxops._math.logits import capped
 
 ENGINE_OPTIONS = ("transposed", "precision", "axis_name", "optimize", "chunk_size")
 

@@ -11,12 +11,12 @@ from jaxops._core.autodiff import apply_rule, floats_only
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.opaque import batched_by
 from jaxops._core.sharding import unsharded_along, vary_together, visible_devices
+from jaxops._heads.backward import sweep_vocabulary
+from jaxops._heads.forward import Swept, sweep_tokens
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given, Objective, check_differentiable
 from jaxops._heads.options import Options
 from jaxops._heads.plans import Plan, Walk, choose_plan
-from jaxops._heads.tokens import Swept, sweep_tokens
-from jaxops._heads.words import sweep_vocabulary
 
 
 def fused(

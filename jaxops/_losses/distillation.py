@@ -28,8 +28,8 @@ from jaxops._heads.linear import Head
 from jaxops._heads.objective import Both, Given, Objective, on_logits
 from jaxops._heads.options import Optimize, Options, check_head, check_options, check_where
 from jaxops._losses.divergence import Divergence, divergence_inputs
-from jaxops._losses.labelled_heads import check_labels, logits_shape, weigh_tokens, without_unusable
 from jaxops._losses.logits import CrossEntropy, cross_entropy_inputs
+from jaxops._losses.on_heads import check_labels, logits_shape, weigh_tokens, without_unusable
 from jaxops._losses.samples import per_token, weigh_samples
 from jaxops._losses.scalars import Scalars, check_scalars, in_dtype
 from jaxops._losses.targets import Reduction, Targets, check_unlabelled, without_axis

@@ -19,8 +19,8 @@ from jax import Array
 
 from jaxops._core.arrays import polynomial
 from jaxops._heads.objective import Given, Summary
-from jaxops._losses.adjustment import Adjustment, frozen_where, spoilt
 from jaxops._math.classes import Classes
+from jaxops._math.logits import Adjustment, frozen_where, spoilt
 from jaxops._math.products import underflow_absorbs_inf, zero_absorbs_nan
 from jaxops._math.softmax import Normalizer
 from jaxops._math.special import exp_nonpositive, expm1_nonpositive

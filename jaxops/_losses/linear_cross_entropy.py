@@ -8,7 +8,7 @@ from jax.lax import PrecisionLike
 from jaxops._core.checks import as_bool
 from jaxops._core.types import Input
 from jaxops._heads.options import Optimize, check_head, check_options
-from jaxops._losses.labelled_heads import check_labels, head_losses
+from jaxops._losses.on_heads import check_labels, head_losses
 from jaxops._losses.scalars import check_scalars
 from jaxops._losses.targets import Reduction, Targets
 

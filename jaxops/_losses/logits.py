@@ -25,11 +25,11 @@ from jaxops._core.arrays import cast
 from jaxops._core.checks import ANYTHING, nan_unless
 from jaxops._core.elementwise import Declared, elementwise
 from jaxops._heads.objective import Given, Summary
-from jaxops._losses.adjustment import Adjustment, frozen_where, spoilt
 from jaxops._losses.samples import Samples, per_token
 from jaxops._losses.scalars import Scalars
 from jaxops._math.classes import Classes
 from jaxops._math.hints import stored
+from jaxops._math.logits import Adjustment, frozen_where, spoilt
 from jaxops._math.products import underflow_absorbs_inf, zero_absorbs_nan
 from jaxops._math.softmax import Normalizer, centred, depth_sum, exponentials, rival_sum
 from jaxops._math.special import exp_nonpositive, expm1_nonpositive, power_and_log

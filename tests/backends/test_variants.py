@@ -64,7 +64,7 @@ def program_that_calls(name):
     [case(*key, always=key[1] == "gpu" and key[0] not in HEADS) for key in VARIANTS],
 )
 def test_a_variant_agrees_with_the_plain_form(name, platform, monkeypatch):
-    monkeypatch.setattr("jaxops._heads.words._LOGITS_PER_BLOCK", 1)
+    monkeypatch.setattr("jaxops._heads.backward._LOGITS_PER_BLOCK", 1)
 
     def run(variants):
         f, arguments = program_that_calls(name)

@@ -12,10 +12,10 @@ from jaxops._core.autodiff import floats_only
 from jaxops._core.chunks import Chunk, Grouping, walk_chunks
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.types import Function
+from jaxops._heads.backward import logits_by_words
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given, Summary
 from jaxops._heads.plans import Plan, Walk
-from jaxops._heads.words import logits_by_words
 
 
 class Swept(NamedTuple):
