@@ -1,7 +1,5 @@
 """Variants for GPUs and TPUs, where products must be large, and passes over memory few."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,27 +7,9 @@ from jax import Array, lax
 
 from jaxops._core.arrays import cast, leveller
 from jaxops._core.sharding import visible_devices
-from jaxops._heads.backward import sweep_vocabulary
+from jaxops._core.types import Tree
 from jaxops._heads.engine import in_order
-from jaxops._heads.forward import sweep_tokens
 from jaxops._math.moments import Span, Standardizer, measure_rows
-
-
-def _tokens_per_chunk(plan: str, hidden: int, words: int, heads: int) -> int:
-    """Each chunk reads the kernel, and under "accumulate" also reads and writes its gradient."""
-    least = {"accumulate": 2048 // heads, "store": 1024}.get(plan, 256)
-    return max(least, 2**26 // (max(words, 2 * hidden) * heads) // 128 * 128)
-
-
-@sweep_tokens.variant("gpu", "tpu")
-def _sweep_tokens(*arrays: Any, **options: Any) -> Any:
-    return sweep_tokens.plain(*arrays, **options, tokens_per_chunk=_tokens_per_chunk)
-
-
-@sweep_vocabulary.variant("gpu", "tpu")
-def _sweep_vocabulary(*arrays: Any, **options: Any) -> Any:
-    return sweep_vocabulary.plain(*arrays, **options, least_words=2048)
-
 
 # A float32 row's squares are in range in one of three units. Trying all spares a pass for its peak.
 _SMALL, _LARGE = 2.0**-80, 2.0**80
@@ -53,6 +33,6 @@ def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Stan
 
 
 @in_order.variant("gpu", "tpu")
-def _in_order(*arrays: Any) -> Any:
+def _in_order(*arrays: Tree) -> Tree:
     is_alone = visible_devices(*jax.tree.leaves(arrays)) in (None, 1)
     return arrays if is_alone else lax.optimization_barrier(arrays)

@@ -1,8 +1,9 @@
 """Walks an axis in chunks without moving data between devices, however the axis is sharded."""
 
 import math
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +11,25 @@ from jax import Array, lax
 
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.sharding import vary_like
+from jaxops._core.types import Function, Shape, Tree
 
 Carry = TypeVar("Carry")
 _TILE = 128  # Chunks stay multiples of it, or an accelerator would copy the array to slice it.
 
 
 class Grouping(NamedTuple):
-    """Views the leading axes of an array as `[*groups, rows]`, where no group straddles a shard.
+    """Views some axes of an array as `[*groups, rows]`, where no group straddles a shard.
 
     A slice of the rows then takes a little from every shard. Which axes are sharded is not known
-    while tracing, so each gets as many groups as it could have shards.
+    while tracing, so each gets as many groups as it could have shards. The methods take the last
+    of the axes as a negative `axis`, which is then that of the rows.
     """
 
-    shape: tuple[int, ...]
-    groups: tuple[int, ...]
+    shape: Shape
+    groups: Shape
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], devices: int, most: int | None = None) -> "Grouping":
+    def of(cls, shape: Shape, devices: int, most: int | None = None) -> "Grouping":
         """With no more than `most` groups in all. The first axes are served first."""
         groups: list[int] = []
         for n in shape:
@@ -36,25 +39,34 @@ class Grouping(NamedTuple):
         return cls(shape, tuple(groups))
 
     @property
-    def rows(self) -> int:
-        return math.prod(self._rests)
+    def parts(self) -> int:
+        return math.prod(self.groups)
 
     @property
-    def _rests(self) -> tuple[int, ...]:
-        return tuple(n // g for n, g in zip(self.shape, self.groups, strict=True))
+    def rows(self) -> int:
+        return math.prod(self._rests(self.shape))
 
-    def split(self, x: Array) -> Array:
-        rank, trailing = len(self.shape), x.shape[len(self.shape) :]
-        paired = [n for pair in zip(self.groups, self._rests, strict=True) for n in pair]
-        x = jnp.moveaxis(x.reshape(*paired, *trailing), range(0, 2 * rank, 2), range(rank))
+    def _rests(self, shape: Shape) -> Shape:
+        return tuple(n // g for n, g in zip(shape, self.groups, strict=True))
+
+    def split(self, x: Array, axis: int) -> Array:
+        rank, end = len(self.shape), x.ndim + axis + 1
+        start = end - rank
+        before, rests, after = x.shape[:start], self._rests(x.shape[start:end]), x.shape[end:]
+        paired = [n for pair in zip(self.groups, rests, strict=True) for n in pair]
+        x = x.reshape(*before, *paired, *after)
+        x = jnp.moveaxis(x, range(start, start + 2 * rank, 2), range(start, end))
         # XLA copies an array into another layout if a product meets an axis of size 1.
-        return x.reshape(*(n for n in self.groups if n > 1), self.rows, *trailing)
+        return x.reshape(*before, *(n for n in self.groups if n > 1), math.prod(rests), *after)
 
-    def merge(self, x: Array) -> Array:
-        """Undoes `split`, for an array with one trailing axis."""
-        rank, width = len(self.shape), x.shape[-1]
-        x = x.reshape(*self.groups, *self._rests, width)
-        return jnp.moveaxis(x, range(rank), range(0, 2 * rank, 2)).reshape(*self.shape, width)
+    def merge(self, x: Array, axis: int) -> Array:
+        """Undoes `split`. If one axis was split, `x` may hold only some of the rows."""
+        rank, start = len(self.shape), x.ndim + axis - sum(n > 1 for n in self.groups)
+        before, after = x.shape[:start], x.shape[axis:][1:]
+        rests = (x.shape[axis],) if rank == 1 else self._rests(self.shape)
+        x = x.reshape(*before, *self.groups, *rests, *after)
+        x = jnp.moveaxis(x, range(start, start + rank), range(start, start + 2 * rank, 2))
+        return x.reshape(*before, *map(operator.mul, self.groups, rests), *after)
 
 
 @Dispatched
@@ -70,7 +82,7 @@ def put_part(whole: Array, part: Array, start: Array, *, axis: int) -> Array:
 class Chunk(NamedTuple):
     """`size` positions from `start`. The chunk before it covered the first `overlap` of them."""
 
-    start: Any
+    start: Array | int
     size: int
     overlap: Array | None
 
@@ -90,22 +102,22 @@ class Chunk(NamedTuple):
         return jnp.where(position >= self.overlap, part, 0)
 
 
-def map_along(f: Callable[..., Any], axes: Any, *trees: Any) -> Any:
+def map_along(f: Function, axes: Tree, *trees: Tree) -> Tree:
     """Maps `f(*leaves, axis)` over `trees`. `axes` is a prefix of them."""
 
-    def on_branch(axis: int, *branches: Any) -> Any:
+    def on_branch(axis: int, *branches: Tree) -> Tree:
         return jax.tree.map(lambda *leaves: f(*leaves, axis), *branches)
 
     return jax.tree.map(on_branch, axes, *trees, is_leaf=lambda axis: axis is None)
 
 
 def walk_chunks(
-    step: Callable[[Carry, Chunk], tuple[Carry, Any]],
+    step: Callable[[Carry, Chunk], tuple[Carry, Tree]],
     carry: Carry,
     length: int,
     most: int,
-    axes: Any = None,
-) -> tuple[Carry, Any]:
+    axes: Tree = None,
+) -> tuple[Carry, Tree]:
     """A `scan` over equal chunks of at most `most`. The last overlaps, so nothing is padded.
 
     The parts that `step` returns are joined along `axes`, a tree prefix of them.
@@ -129,7 +141,7 @@ def walk_chunks(
         shape = [length if i == axis % part.ndim else n for i, n in enumerate(part.shape)]
         return vary_like(jnp.zeros(shape, part.dtype), part)  # `empty` would not be sharded.
 
-    def body(state: tuple[Carry, Any], index: Array) -> tuple[tuple[Carry, Any], None]:
+    def body(state: tuple[Carry, Tree], index: Array) -> tuple[tuple[Carry, Tree], None]:
         carry, parts = traced_step(state[0], index)
         return (carry, map_along(chunk_at(index).put, axes, state[1], parts)), None
 

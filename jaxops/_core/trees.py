@@ -1,5 +1,7 @@
 """Small helpers for pytrees and lists of their leaves."""
 
+import functools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -25,3 +27,14 @@ def per_leaf(cotangents: Tree, like: Tree) -> list[Tree]:
     given, tree = jax.tree.flatten(cotangents, is_leaf=lambda node: node is None)
     parts = zip(given, tree.flatten_up_to(like), strict=True)
     return [cotangent for cotangent, part in parts for _ in jax.tree.leaves(part)]
+
+
+def sum_of_present(*parts: Tree) -> Tree:
+    """Adds up the parts that are not None. It returns None if all are."""
+    present = [part for part in parts if part is not None]
+    return functools.reduce(operator.add, present) if present else None
+
+
+def flatten(tree: Tree) -> tuple[list[Tree], Tree]:
+    """Calls `jax.tree.flatten`, whose second result has no type that a checker can read."""
+    return jax.tree.flatten(tree)

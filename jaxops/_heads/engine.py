@@ -1,137 +1,132 @@
 """Runs an objective on the logits of one or more heads, with its gradient rule."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, with_rank, working_dtype
-from jaxops._core.autodiff import apply_rule, floats_only
+from jaxops._core.arrays import cast, mapped_axis_first, with_rank
+from jaxops._core.autodiff import apply_rule
 from jaxops._core.dispatch import Dispatched
+from jaxops._core.logs import logger
 from jaxops._core.opaque import batched_by
 from jaxops._core.sharding import unsharded_along, vary_together, visible_devices
-from jaxops._heads.backward import sweep_vocabulary
+from jaxops._core.trees import any_leaf, flatten
+from jaxops._core.types import Tree
+from jaxops._heads.backward import sweep_classes
 from jaxops._heads.forward import Swept, sweep_tokens
 from jaxops._heads.linear import Head, Products
-from jaxops._heads.objective import Given, Objective, check_differentiable
+from jaxops._heads.objective import Given, Objective
 from jaxops._heads.options import Options
-from jaxops._heads.plans import Plan, Walk, choose_plan
+from jaxops._heads.plans import Plan, choose_plan
 
 
 def fused(
-    objective: Objective, heads: tuple[Head, ...], given: Given, options: Options, summed: bool
-) -> tuple[Array, Any]:
-    """The losses in the shape of the tokens, or their sum, and the objective's statistics."""
+    objective: Objective, heads: tuple[Head, ...], given: Given, options: Options
+) -> tuple[Array, Tree]:
+    """Returns each token's loss, or their sum, and the objective's statistics."""
     heads = tuple(
         head if head.bias is None else head._replace(bias=with_rank(head.bias, head.x.ndim))
         for head in heads
     )
-    tree: Any
-    leaves, tree = jax.tree.flatten((heads, given))
-    losses, statistics = fused_head(
-        *tree.unflatten(vary_together(leaves)), objective=objective, options=options, summed=summed
+    leaves, tree = flatten((heads, given))
+    options = options._replace(devices=visible_devices(*jax.tree.leaves(heads)))
+    results = fused_head(
+        *tree.unflatten(vary_together(leaves)), objective=objective, options=options
     )
-    results = losses if summed else losses[..., 0], jax.tree.map(lambda s: s[..., 0], statistics)
-    if options.axis_name is None:
+    if (axis_name := options.classes.axis_name) is None:
         return results
     # Every shard has found the same. This tells `shard_map` so, without a rounding.
-    first = lax.axis_index(options.axis_name) == 0
-    return lax.psum(jax.tree.map(lambda r: jnp.where(first, r, 0), results), options.axis_name)
+    first = lax.axis_index(axis_name) == 0
+    return lax.psum(jax.tree.map(lambda r: jnp.where(first, r, 0), results), axis_name)
 
 
-def _batch(dims: Any, *arguments: Any, summed: bool, **static: Any) -> Any:
-    """A mapped axis is one more axis of tokens, so that a shared kernel gets one gradient."""
-    (heads, given), (head_dims, given_dims) = arguments, dims
+def _batch(
+    dims: Tree, heads: tuple[Head, ...], given: Given, *, objective: Objective, options: Options
+) -> tuple[Array, Tree] | None:
+    """Makes a mapped axis one more axis of tokens, so that a shared kernel gets one gradient."""
+    head_dims, given_dims = dims
     if jax.tree.leaves([dim.kernel for dim in head_dims]):
         return None
-    its_dims = [dim.x for dim in head_dims], given_dims.tokens, given_dims.shares
-    xs, tokens, shares = jax.vmap(lambda *trees: trees, its_dims)(
-        [head.x for head in heads], given.tokens, given.shares
-    )
+    xs, per_token = jax.vmap(
+        lambda *trees: trees, ([d.x for d in head_dims], given_dims.per_token)
+    )([head.x for head in heads], given.per_token)
 
     def lifted(array: Array, dim: int | None) -> Array:
-        """In the rank of the new logits, without a copy for each index of the mapped axis."""
-        if dim is None:
-            return with_rank(array, xs[0].ndim)
-        array = jnp.moveaxis(array, dim, 0)
-        return lax.expand_dims(array, range(1, 1 + xs[0].ndim - array.ndim))
+        rank = xs[0].ndim
+        return with_rank(array, rank) if dim is None else mapped_axis_first(array, dim, rank)
 
-    biases, columns = jax.tree.map(
+    biases, broadcast = jax.tree.map(
         lifted,
-        ([head.bias for head in heads], given.columns),
-        ([dim.bias for dim in head_dims], given_dims.columns),
+        ([head.bias for head in heads], given.broadcast),
+        ([dim.bias for dim in head_dims], given_dims.broadcast),
     )
     heads = tuple(map(Head, xs, (head.kernel for head in heads), biases))
-    losses, statistics = fused_head(heads, Given(tokens, columns, shares), summed=False, **static)
-    return jnp.sum(losses, tuple(range(1, losses.ndim))) if summed else losses, statistics
+    each = options._replace(summed=False, devices=visible_devices(*jax.tree.leaves(heads)))
+    losses, statistics = fused_head(
+        heads, Given(*per_token, *broadcast), objective=objective, options=each
+    )
+    return jnp.sum(losses, tuple(range(1, losses.ndim))) if options.summed else losses, statistics
 
 
 @batched_by(_batch)
 def fused_head(
-    heads: tuple[Head, ...], given: Given, *, objective: Objective, options: Options, summed: bool
-) -> tuple[Array, Any]:
-    wide = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(heads)))
-    pairs = zip(heads, options.transposed, strict=True)
-    products = tuple(Products.of(head, flag, options.precision, wide) for head, flag in pairs)
-    devices = visible_devices(*jax.tree.leaves(heads))
-    walk = Walk(
-        objective, products, options.classes, summed, options.optimize, options.chunk_size, devices
-    )
-    shapes = jax.tree.map(jax.typeof, heads)
+    heads: tuple[Head, ...], given: Given, *, objective: Objective, options: Options
+) -> tuple[Array, Tree]:
+    shapes, products = jax.tree.map(jax.typeof, heads), options.products(heads)
+    static = {"objective": objective, "options": options}
+    label = f"{type(objective).__name__} on logits of shape {options.logits_shape(heads)}"
 
-    def finish(terms: Any, shares: Any) -> Array:
-        losses = objective.finish(terms, shares)
-        return jnp.sum(losses) if summed else losses
+    def weigh(weights: Tree, terms: Tree) -> Array:
+        losses = Given(weights).weigh(terms)
+        return jnp.sum(losses) if options.summed else losses
 
-    def forward(wanted: Any, heads: tuple[Head, ...], given: Given) -> tuple[Any, Any]:
-        check_differentiable(wanted[1])
-        plan = choose_plan(walk, shapes, *wanted)
+    def forward(wanted: Tree, heads: tuple[Head, ...], given: Given) -> tuple[Tree, Tree]:
+        wanted[1].check_wanted()
+        plan, reason = choose_plan(options, shapes, *wanted)
+        if differentiated := any_leaf(wanted):
+            logger.debug("The gradient of %s takes the plan %r, because %s.", label, plan, reason)
+        else:
+            logger.debug("The value of %s needs no plan: it walks the tokens once.", label)
         # If the hidden axis is split over devices, every chunk would gather it again.
         whole = tuple(
-            head._replace(kernel=unsharded_along(head.kernel, int(each.transposed)))
-            for head, each in zip(heads, products, strict=True)
+            head._replace(kernel=unsharded_along(head.kernel, int(transposed)))
+            for head, transposed in zip(heads, options.transposed, strict=True)
         )
-        differentiated = any(jax.tree.leaves(wanted))
         swept = sweep_tokens(
-            whole, given, walk=walk, plan=plan, wanted=wanted[0], differentiated=differentiated
+            whole, given, **static, plan=plan, wanted=wanted[0], differentiated=differentiated
         )
-        terms, statistics, _ = swept.summary
+        terms, _, statistics = swept.summary
         needs_heads = plan != "accumulate" or statistics is not None
         kept = (whole if plan == "store" else heads) if needs_heads else None
-        return (finish(terms, given.shares), statistics), (kept, given, swept)
+        return (weigh(given.weights, terms), statistics), (kept, given, swept)
 
-    def backward(wanted: Any, saved: Any, cotangents: Any) -> tuple[Any, Given]:
+    def backward(wanted: Tree, saved: Tree, cotangents: Tree) -> tuple[Tree, Given]:
         (heads, given, swept), (d_losses, d_statistics) = saved, cotangents
-        d_terms = d_shares = None
+        d_weights = d_terms = None
         if d_losses is not None:
-            pull = jax.vjp(finish, swept.summary.terms, given.shares)[1]
-            d_terms, d_shares = floats_only(pull(d_losses))
-        plan = choose_plan(walk, shapes, *wanted)
+            d_weights, d_terms = jax.vjp(weigh, given.weights, swept.summary.terms)[1](d_losses)
+        plan, _ = choose_plan(options, shapes, *wanted)
         if plan != "recompute" and not jax.tree.leaves(d_statistics):
-            d_losses = walk.classes.across_shards(d_losses)
-            return _from_kept(plan, products, heads, wanted[0], swept, d_losses), Given(
-                None, None, d_shares
-            )
-        tree: Any
-        flags, tree = jax.tree.flatten(wanted[1].columns)
-        d_summary = jax.tree.map(walk.classes.across_shards, (d_terms, d_statistics))
-        d_heads, d_columns = sweep_vocabulary(
+            d_losses = options.classes.across_shards(d_losses)
+            return _from_kept(plan, products, heads, wanted[0], swept, d_losses), Given(d_weights)
+        flags, tree = flatten(wanted[1].broadcast)
+        d_summary = jax.tree.map(options.classes.across_shards, (d_terms, d_statistics))
+        d_heads, d_leaves = sweep_classes(
             heads,
             given,
             swept.summary.saved,
             d_summary,
-            walk=walk,
+            **static,
             wanted=wanted[0],
-            wanted_columns=tuple(flags),
+            wanted_broadcast=tuple(flags),
         )
-        return d_heads, Given(None, tree.unflatten(d_columns), d_shares)
+        return d_heads, Given(d_weights, None, *tree.unflatten(d_leaves))
 
     return apply_rule(forward, backward, heads, given)
 
 
 @Dispatched
-def in_order(first: Any, then: Any) -> tuple[Any, Any]:
+def in_order(first: Tree, then: Tree) -> tuple[Tree, Tree]:
     """Returns its arguments. A back end may finish `first` before anything uses `then`."""
     return first, then
 
@@ -139,12 +134,12 @@ def in_order(first: Any, then: Any) -> tuple[Any, Any]:
 def _from_kept(
     plan: Plan,
     products: tuple[Products, ...],
-    heads: Any,
+    heads: Tree,
     wanted: tuple[Head, ...],
     swept: Swept,
     cotangent: Array,
 ) -> tuple[Head | None, ...]:
-    """The cotangent arrives before anything is rounded, so a float16 loss scale works."""
+    """Finishes the gradients that a plan kept. It scales before it rounds, for float16's sake."""
 
     def of_head(index: int) -> Head:
         if plan == "accumulate":

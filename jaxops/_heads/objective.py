@@ -1,107 +1,105 @@
 """What a loss on rows of logits must provide, to run on whole logits or inside a fused head."""
 
-from typing import Any, NamedTuple, Protocol
+import abc
+import functools
+import operator
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.autodiff import apply_rule
+from jaxops._core.trees import any_leaf, sum_of_present
+from jaxops._core.types import Tree
 from jaxops._math.classes import Classes
+from jaxops._math.logits import Logits
+from jaxops._math.products import zero_absorbs_nan
 
 
 class Given(NamedTuple):
-    """An objective's other inputs, as three pytrees.
+    """An objective's inputs besides the logits. Each field is a pytree.
 
-    `tokens` and `shares` hold arrays of the logits' rank, with size 1 along the classes. `columns`
-    holds scalars, and arrays of that rank that broadcast to the logits.
+    The first two hold arrays of the logits' rank, with size 1 along the classes. The others hold
+    scalars, and arrays of that rank that broadcast to the logits.
     """
 
-    tokens: Any  # Labels and flags. They have no gradient.
-    columns: Any  # `pull` gives their gradients.
-    shares: Any  # Only `finish` sees these, so JAX finds their gradients.
+    weights: Tree = None  # One for each term. A token's loss is the weighted sum of its terms.
+    tokens: Tree = None  # Whatever else is known about a token. It has no gradient.
+    parameters: Tree = None  # `pull` gives their gradients.
+    adjustments: Tree = None  # One for each entry of `Objective.reads`.
+    indices: Tree = None  # Each class's number.
 
+    @property
+    def per_token(self) -> tuple[Tree, ...]:
+        return self[:2]
 
-def check_differentiable(wanted: Given) -> None:
-    """Raises if a gradient is asked for that no part of an objective gives."""
-    if any(jax.tree.leaves(wanted.tokens)):
-        raise TypeError(
-            "A float in `given.tokens` is being differentiated, but has no gradient there. Move "
-            "it to `given.columns` or `given.shares`."
-        )
+    @property
+    def broadcast(self) -> tuple[Tree, ...]:
+        return self[2:]
+
+    @property
+    def masked(self) -> Array:
+        """The tokens whose weights are all 0."""
+        return functools.reduce(operator.and_, (w == 0 for w in jax.tree.leaves(self.weights)))
+
+    def weigh(self, terms: Tree) -> Array:
+        """Returns each token's loss."""
+        return sum_of_present(*jax.tree.leaves(jax.tree.map(zero_absorbs_nan, self.weights, terms)))
+
+    def check_wanted(self) -> None:
+        """Raises if these flags ask for a gradient that no objective gives."""
+        if any_leaf(self.tokens):
+            raise TypeError(
+                "A float in `given.tokens` is being differentiated, but has no gradient there. "
+                "Move it to `given.parameters` or `given.weights`."
+            )
 
 
 class Summary(NamedTuple):
-    """Pytrees of arrays with one number per token."""
+    """What is left of each row of logits: pytrees of arrays with one number per token."""
 
-    terms: Any  # The loss is made of these.
-    statistics: Any  # These go to the caller.
-    saved: Any  # `pull` needs these.
+    terms: Tree  # In the structure of `Given.weights`.
+    saved: Tree = None  # `pull` needs these.
+    statistics: Tree = None  # These go to the caller.
 
 
-class Objective(Protocol):
-    """A hashable object with three methods. `logits` is a tuple, with an array for each head."""
+class Objective(abc.ABC):
+    """A loss on rows of logits, and its gradient. It must be hashable.
 
-    def summarize(
-        self, logits: tuple[Array, ...], given: Given, classes: Classes, differentiated: bool
-    ) -> Summary:
+    Its methods get a `Logits` for each entry of `reads`, which says what head they come from.
+    """
+
+    reads: ClassVar[tuple[int, ...]] = (0,)
+
+    @abc.abstractmethod
+    def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
         """Reduces whole rows."""
 
+    @abc.abstractmethod
     def pull(
-        self, logits: tuple[Array, ...], given: Given, saved: Any, d_terms: Any, d_statistics: Any
-    ) -> tuple[tuple[Array, ...], Any]:
-        """The cotangents of the logits and of `given.columns`. None is zero, also in arguments.
+        self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree
+    ) -> tuple[Sequence[Array], Tree]:
+        """Returns the cotangents of the logits' values, and of `given.parameters`.
 
-        It works entry by entry, since it may see only some of the classes.
+        It works entry by entry, since it may see only some of the classes. None is zero, also in
+        the arguments.
         """
 
-    def finish(self, terms: Any, shares: Any) -> Array:
-        """Each token's loss. JAX differentiates this part by itself."""
+    def read(
+        self, raws: Sequence[Array], given: Given, classes: Classes, **how: Tree
+    ) -> list[Logits]:
+        """Adjusts the heads' logits. `how` has the other fields of `Logits`."""
+        pairs = zip(self.reads, given.adjustments, strict=True)
+        return [Logits(raws[head], each, classes, given.indices, **how) for head, each in pairs]
 
-
-class Both(NamedTuple):
-    """Adds an objective on the first head to one on all. The fields of `given` are pairs."""
-
-    on_all: Objective
-    on_first: Objective
-
-    def summarize(
-        self, logits: tuple[Array, ...], given: Given, classes: Classes, differentiated: bool
-    ) -> Summary:
-        parts = zip(self, (logits, logits[:1]), _unpaired(given), strict=True)
-        a, b = (each.summarize(z, its, classes, differentiated) for each, z, its in parts)
-        return Summary((a.terms, b.terms), None, (a.saved, b.saved))
-
-    def pull(
-        self, logits: tuple[Array, ...], given: Given, saved: Any, d_terms: Any, d_statistics: Any
-    ) -> tuple[tuple[Array, ...], Any]:
-        parts = zip(self, (logits, logits[:1]), _unpaired(given), saved, d_terms, strict=True)
-        (d_all, a), ((d_first,), b) = (
-            each.pull(z, its, kept, d, None) for each, z, its, kept, d in parts
+    def pull_raw(
+        self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree
+    ) -> tuple[tuple[Array, ...], Given]:
+        """Continues `pull` through the adjustments, to the logits of each head."""
+        d_values, d_parameters = self.pull(logits, given, saved, d_terms, d_statistics)
+        d_raws, d_adjustments = zip(*map(Logits.pull, logits, d_values), strict=True)
+        d_heads = tuple(
+            sum_of_present(*(d for d, its in zip(d_raws, self.reads, strict=True) if its == head))
+            for head in range(max(self.reads) + 1)
         )
-        return (d_all[0] + d_first, *d_all[1:]), (a, b)
-
-    def finish(self, terms: Any, shares: Any) -> Array:
-        return self.on_all.finish(terms[0], shares[0]) + self.on_first.finish(terms[1], shares[1])
-
-
-def _unpaired(given: Given) -> list[Given]:
-    return [Given(*pair, None) for pair in zip(given.tokens, given.columns, strict=True)]
-
-
-def on_logits(objective: Objective, logits: tuple[Array, ...], given: Given, axis: int) -> Array:
-    """Each sample's loss, for logits that exist whole."""
-
-    def forward(wanted: Any, logits: tuple[Array, ...], given: Given) -> tuple[Any, Any]:
-        check_differentiable(wanted[1])
-        differentiated = any(jax.tree.leaves(wanted))
-        summary = objective.summarize(logits, given, Classes((axis,)), differentiated)
-        return summary.terms, (logits, given, summary.saved)
-
-    def backward(_: Any, saved: Any, d_terms: Any) -> tuple[Any, Given]:
-        logits, given, saved = saved
-        d_logits, d_columns = objective.pull(logits, given, saved, d_terms, None)
-        return d_logits, Given(None, d_columns, None)
-
-    terms = apply_rule(forward, backward, logits, given._replace(shares=None))
-    return jnp.squeeze(objective.finish(terms, given.shares), axis)
+        return d_heads, Given(parameters=d_parameters, adjustments=d_adjustments)

@@ -1,53 +1,81 @@
-"""Checks the arguments that all fused heads share."""
+"""The arguments that all fused heads share, and their checks."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.lax import PrecisionLike
 
-from jaxops._core.checks import (
-    as_bool,
-    as_int,
-    as_mask,
-    as_real,
-    check_option,
-    check_per_class,
-    shape_of,
-)
-from jaxops._heads.linear import Head
+from jaxops._core.arrays import working_dtype
+from jaxops._core.checks import as_bool, as_int, as_real, check_option, check_per_class, shape_of
+from jaxops._core.types import Input, Shape, Tree
+from jaxops._heads.linear import Head, Products
 from jaxops._math.classes import Classes
 
 Optimize = Literal["speed", "memory"] | None
-_PREFIXES = ("", "teacher_")
 
 
 class Options(NamedTuple):
-    """They are static. `transposed` has an entry for each head."""
+    """All that is static about a call of the engine. It fills in the last two fields itself."""
 
-    transposed: tuple[bool, ...]
-    precision: Any
-    axis_name: Any
+    transposed: tuple[bool, ...]  # For each head.
+    precision: PrecisionLike
+    classes: Classes
     optimize: Optimize
     chunk_size: int | None
+    summed: bool = False
+    devices: int | None = None  # None if no mesh tells.
 
     @property
-    def classes(self) -> Classes:
-        return Classes((-1,), self.axis_name)
+    def possible_shards(self) -> int:
+        return self.devices or jax.device_count()
+
+    def products(self, heads: Sequence[Head]) -> tuple[Products, ...]:
+        wide = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(heads)))
+        pairs = zip(heads, self.transposed, strict=True)
+        return tuple(Products.of(head, flag, self.precision, wide) for head, flag in pairs)
+
+    def logits_shape(self, heads: Sequence[Head], index: int = 0) -> Shape:
+        return *heads[index].x.shape[:-1], heads[index].kernel.shape[not self.transposed[index]]
 
 
-def per_word(name: str, array: Any, words: int, options: Options) -> Any:
-    """A vector over the kernel's `words`. With `axis_name`, it may also run over every shard's."""
-    if options.axis_name is not None and shape_of(array) == (options.classes.count(words),):
-        return options.classes.local_part(jnp.asarray(array), words)
-    return check_per_class(name, array, words)
+def check_vector(name: str, array: Tree, length: int, classes: Classes) -> Tree:
+    """Checks a vector over a kernel's classes. Given all shards' classes, it takes this one's."""
+    if classes.axis_name is not None and shape_of(array) == (classes.count(length),):
+        return classes.local_part(jnp.asarray(array), length)
+    return check_per_class(name, array, length)
 
 
-def check_head(
-    x: Any, kernel: Any, bias: Any, options: Options, index: int = 0
-) -> tuple[Head, int]:
-    """The first or the second head, and how many words its kernel has."""
-    prefix, transposed = _PREFIXES[index], options.transposed[index]
+def check_heads(
+    named: Mapping[str, tuple[Input, Input, Input | None, bool]],
+    precision: PrecisionLike = None,
+    axis_name: Hashable = None,
+    optimize: Optimize = None,
+    chunk_size: int | None = None,
+) -> tuple[tuple[Head, ...], Options]:
+    """Checks each head's `(x, kernel, bias, transposed)`, listed under its arguments' prefix."""
+    if optimize is not None:
+        check_option("optimize", optimize, ("speed", "memory"))
+    if chunk_size is not None and (chunk_size := as_int("chunk_size", chunk_size)) < 1:
+        raise ValueError(f"`chunk_size` must be at least 1, or None, got {chunk_size}.")
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    names = axis_name if isinstance(axis_name, tuple) else [axis_name]
+    if axis_name is not None and any(name not in manual for name in names):
+        raise ValueError(
+            f"`axis_name` must be an axis of the enclosing shard_map, which has {manual}, got "
+            f"{axis_name!r}. Outside shard_map, leave it out: a sharded kernel works as it is."
+        )
+    classes = Classes((-1,), axis_name)
+    checked = (_check_head(prefix, *head, classes) for prefix, head in named.items())
+    heads, transposed = zip(*checked, strict=True)
+    return heads, Options(transposed, precision, classes, optimize, chunk_size)
+
+
+def _check_head(
+    prefix: str, x: Input, kernel: Input, bias: Input | None, transposed: bool, classes: Classes
+) -> tuple[Head, bool]:
+    transposed = as_bool(f"{prefix}transposed", transposed)
     x, kernel = as_real(f"{prefix}x", x), as_real(f"{prefix}kernel", kernel)
     x_shape, kernel_shape = shape_of(x), shape_of(kernel)
     if len(kernel_shape) != 2 or x_shape[-1:] != (kernel_shape[transposed],):
@@ -57,33 +85,7 @@ def check_head(
             f"{x_shape} and {kernel_shape}. Pass {prefix}transposed=True for an embedding table, "
             "and not for `embedding.T`."
         )
-    words = kernel_shape[not transposed]
     if bias is not None:
-        bias = per_word(f"{prefix}bias", as_real(f"{prefix}bias", bias), words, options)
-    return Head(x, kernel, bias), words
-
-
-def check_where(where: Any, words: int, options: Options) -> Any:
-    return per_word("where", as_mask("where", where), words, options)
-
-
-def check_options(
-    transposed: Sequence[bool], precision: Any, axis_name: Any, optimize: Any, chunk_size: Any
-) -> Options:
-    if optimize is not None:
-        check_option("optimize", optimize, ("speed", "memory"))
-    if chunk_size is not None and (chunk_size := as_int("chunk_size", chunk_size)) < 1:
-        raise ValueError(f"`chunk_size` must be at least 1, or None, got {chunk_size}.")
-    if axis_name is not None:
-        manual = jax.sharding.get_abstract_mesh().manual_axes
-        if any(
-            n not in manual for n in (axis_name if isinstance(axis_name, tuple) else [axis_name])
-        ):
-            raise ValueError(
-                f"`axis_name` must be an axis of the enclosing shard_map, which has {manual}, got "
-                f"{axis_name!r}. Outside shard_map, leave it out: a sharded kernel works as it is."
-            )
-    flags = (
-        as_bool(f"{p}transposed", flag) for p, flag in zip(_PREFIXES, transposed, strict=False)
-    )
-    return Options(tuple(flags), precision, axis_name, optimize, chunk_size)
+        name = f"{prefix}bias"
+        bias = check_vector(name, as_real(name, bias), kernel_shape[not transposed], classes)
+    return Head(x, kernel, bias), transposed

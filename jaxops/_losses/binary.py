@@ -1,8 +1,7 @@
 """Binary cross-entropy from logits."""
 
-from typing import Any
-
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops._core.arrays import cast, working_dtype
@@ -17,12 +16,11 @@ from jaxops._core.checks import (
     nan_unless,
     shape_of,
 )
-from jaxops._core.compiling import always_jit
 from jaxops._core.elementwise import Declared, elementwise
-from jaxops._core.sharding import with_auto_axes
-from jaxops._core.types import Input
-from jaxops._losses.samples import weigh_samples
-from jaxops._losses.scalars import Scalars, check_scalars, in_dtype
+from jaxops._core.types import Input, Shape
+from jaxops._losses.samples import Samples, weigh_samples
+from jaxops._losses.scalars import check_scalars
+from jaxops._losses.shell import Loss
 from jaxops._losses.targets import (
     Reduction,
     Targets,
@@ -31,15 +29,16 @@ from jaxops._losses.targets import (
     check_weighting,
     unmasked,
 )
+from jaxops._math.classes import Classes
 from jaxops._math.logistic import Logistic
-from jaxops._math.products import underflow_absorbs_inf, zero_absorbs_inf
+from jaxops._math.products import cleared, underflow_absorbs_inf, zero_absorbs_inf
 from jaxops._math.special import log1p_unit_interval, power_and_log
 
 
-def _declare(z: Array, y: Array, pos_weight: Array, weight: Array, gamma: Any) -> Declared:
+def _declare(z: Array, y: Array, pos_weight: Array, weight: Array, gamma: Array | None) -> Declared:
     infinite_loss = jnp.isinf(z) & (jnp.where(z > 0, 1 - y, pos_weight * y) != 0)
-    unusable = (weight == 0) & (jnp.isnan(z) | infinite_loss | ~UNIT_INTERVAL.contains(y))
-    z, y = jnp.where(unusable, jnp.inf, z), jnp.where(unusable, 1, y)  # These cost exactly 0.
+    masked, bad = weight == 0, jnp.isnan(z) | infinite_loss | ~UNIT_INTERVAL.contains(y)
+    z, y = cleared(z, masked, bad, jnp.inf), cleared(y, masked, bad, 1)  # These cost exactly 0.
     validity = nan_unless(UNIT_INTERVAL.contains(y), z.dtype)
 
     positive, negative, logistic = pos_weight * y, 1 - y, Logistic.of(z)
@@ -81,30 +80,24 @@ def _focal_losses(z: Array, y: Array, pos_weight: Array, weight: Array, gamma: A
     return _declare(z, y, pos_weight, weight, gamma)
 
 
-@always_jit("reduction")
-def _binary_cross_entropy(
-    logits: Array, targets: Targets, pos_weight: Array, scalars: Scalars, reduction: Reduction
-) -> Array:
-    def loss(logits: Array, targets: Targets, pos_weight: Array, scalars: Scalars) -> Array:
-        dtype, labels, weights = working_dtype(logits.dtype), targets.labels, targets.sample_weights
-        scalars, validity = in_dtype(scalars, dtype)
+class _BinaryCrossEntropy(Loss):
+    """The loss of each logit. `pos_weight` travels as the targets' `class_weights`."""
+
+    def weigh(self, targets: Targets, shape: Shape, dtype: np.dtype) -> Samples:
+        labels, weights = targets.labels, targets.sample_weights
         if targets.ignore_index is not None:
-            weights = weigh_samples(weights, logits.shape, "none", dtype).factor
-            weights = jnp.where(
-                cast(labels, dtype) == cast(targets.ignore_index, dtype), 0, weights
-            )
-        if (smoothing := scalars.get("label_smoothing")) is not None:
+            ignored = cast(labels, dtype) == cast(targets.ignore_index, dtype)
+            weights = jnp.where(ignored, 0, weigh_samples(weights, shape, "none", dtype).factor)
+        if (smoothing := targets.scalars.get("label_smoothing")) is not None:
             labels = cast(labels, dtype)
             labels += smoothing * jnp.where(UNIT_INTERVAL.contains(labels), 0.5 - labels, 0)
-        samples = weigh_samples(weights, logits.shape, reduction, dtype)
-        operands = (logits, labels, pos_weight, samples.factor * validity)
-        if (gamma := scalars.get("focal_gamma")) is None:
-            return samples.reduce(_losses.trace(*operands), reduction)
-        return samples.reduce(_focal_losses.trace(*operands, gamma), reduction)
+        return weigh_samples(weights, shape, self.reduction, dtype)._replace(labels=labels)
 
-    logits = jnp.asarray(logits)
-    kept = range(logits.ndim) if reduction == "none" else ()
-    return with_auto_axes(loss, logits, targets, pos_weight, scalars, result_axes=kept)
+    def evaluate(self, operands: Array, targets: Targets, samples: Samples) -> tuple[Array, None]:
+        arguments = (operands, samples.labels, targets.class_weights, samples.factor)
+        if (gamma := samples.scalars.get("focal_gamma")) is None:
+            return _losses.trace(*arguments), None
+        return _focal_losses.trace(*arguments, gamma), None
 
 
 def binary_cross_entropy_with_logits(
@@ -170,4 +163,5 @@ def binary_cross_entropy_with_logits(
     targets = Targets(labels, ignore_index, None, weights)
     check_divisor(reduction, targets)
     scalars = check_scalars(label_smoothing=label_smoothing, focal_gamma=focal_gamma)
-    return _binary_cross_entropy(logits, targets, pos_weight, scalars, reduction)
+    loss = _BinaryCrossEntropy("binary_cross_entropy_with_logits", reduction, Classes(()))
+    return loss(logits, targets._replace(class_weights=pos_weight, scalars=scalars))

@@ -1,73 +1,25 @@
 """Softmax and negative log-likelihood as one operator."""
 
-from typing import Any
-
-import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.arrays import cast, with_rank, working_dtype
-from jaxops._core.checks import (
-    as_array,
-    as_axis,
-    as_mask,
-    as_real,
-    check_broadcasts_to,
-    is_floating,
-    shape_of,
-)
-from jaxops._core.compiling import always_jit
-from jaxops._core.sharding import with_auto_axes
-from jaxops._core.types import Input
-from jaxops._heads.objective import on_logits
-from jaxops._losses.logits import CrossEntropy, cross_entropy_inputs
-from jaxops._losses.samples import weigh_labelled_samples, weigh_samples
-from jaxops._losses.scalars import Scalars, check_scalars, in_dtype
+from jaxops._core.checks import as_array, as_axis, as_real, is_floating, shape_of
+from jaxops._core.types import Input, Shape
+from jaxops._losses.logits import CrossEntropy
+from jaxops._losses.on_logits import OnLogits
+from jaxops._losses.scalars import check_scalars
 from jaxops._losses.targets import (
     Reduction,
     Targets,
     check_class_weights,
-    check_labels_exist,
     check_targets,
     check_unlabelled,
+    check_where,
     without_axis,
 )
 from jaxops._math.classes import Classes
 
 
-@always_jit("reduction", "axis")
-def _cross_entropy(
-    logits: Array, targets: Targets, where: Any, scalars: Scalars, reduction: Reduction, axis: int
-) -> Array:
-    def loss(logits: Array, targets: Targets, where: Any, scalars: Scalars) -> Array:
-        dtype, classes, shape = working_dtype(logits.dtype), Classes((axis,)), logits.shape
-        scalars, validity = in_dtype(scalars, dtype)
-        where = None if where is None else with_rank(jnp.atleast_1d(where), logits.ndim)
-
-        def exists(labels: Array) -> Array:
-            picked = classes.pick(jnp.broadcast_to(where, shape), jnp.expand_dims(labels, axis))
-            return jnp.squeeze(picked, axis)
-
-        soft = targets.labels if is_floating(targets.labels.dtype) else None
-        if soft is None:
-            check = None if where is None else exists
-            samples = weigh_labelled_samples(targets, classes, shape[axis], reduction, dtype, check)
-        else:
-            samples = weigh_samples(
-                targets.sample_weights, without_axis(shape, axis), reduction, dtype
-            )
-            if targets.class_weights is not None:
-                samples = samples._replace(class_weights=cast(targets.class_weights, dtype))
-        samples = samples._replace(factor=samples.factor * validity)
-        given = cross_entropy_inputs(samples, scalars, where, classes, shape, soft)
-        return samples.reduce(on_logits(CrossEntropy(), (logits,), given, axis), reduction)
-
-    kept = without_axis(range(logits.ndim), axis) if reduction == "none" else ()
-    return with_auto_axes(loss, logits, targets, where, scalars, result_axes=kept)
-
-
-def _check_soft_targets(
-    targets: Targets, reduction: Reduction, shape: tuple[int, ...], axis: int
-) -> Targets:
+def _check_soft_targets(targets: Targets, reduction: Reduction, shape: Shape, axis: int) -> Targets:
     if targets.labels.shape != shape:
         raise TypeError(
             f"Float `labels` are soft targets and must have the shape of `logits`, {shape}, got "
@@ -77,8 +29,7 @@ def _check_soft_targets(
         raise ValueError(
             "`ignore_index` needs integer labels. Mask soft targets with `sample_weights`."
         )
-    checked = check_unlabelled(reduction, targets.sample_weights, without_axis(shape, axis))
-    return targets._replace(sample_weights=checked.sample_weights)
+    return check_unlabelled(targets, reduction, without_axis(shape, axis))
 
 
 def cross_entropy(
@@ -133,15 +84,14 @@ def cross_entropy(
     shape = shape_of(logits)
     axis = as_axis("axis", axis, len(shape))
     class_weights = check_class_weights(class_weights, shape[axis])
-    given = Targets(as_array("labels", labels), ignore_index, class_weights, sample_weights)
-    if is_floating(given.labels.dtype):
-        targets = _check_soft_targets(given, reduction, shape, axis)
-    else:
-        targets = check_targets(given, reduction, without_axis(shape, axis), shape[axis])
-    where = as_mask("where", where)
-    check_broadcasts_to("where", where, shape, "`logits`")
-    check_labels_exist(where, targets, shape, axis)
     scalars = check_scalars(
         label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap, focal_gamma=focal_gamma
     )
-    return _cross_entropy(logits, targets, where, scalars, reduction, axis)
+    labels = as_array("labels", labels)
+    targets = Targets(labels, ignore_index, class_weights, sample_weights, where, scalars)
+    if is_floating(targets.labels.dtype):
+        targets = _check_soft_targets(targets, reduction, shape, axis)
+    else:
+        targets = check_targets(targets, reduction, without_axis(shape, axis), shape[axis])
+    loss = OnLogits("cross_entropy", reduction, Classes((axis,)), CrossEntropy())
+    return loss((logits,), check_where(targets, shape, axis))

@@ -1,70 +1,67 @@
 """Losses that teach a student its teacher's distribution."""
 
-from collections.abc import Hashable
-from typing import Any
+import dataclasses
+from collections.abc import Hashable, Sequence
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.lax import PrecisionLike
 
-from jaxops._core.arrays import cast, with_rank, working_dtype
 from jaxops._core.checks import (
     UNIT_INTERVAL,
     as_axis,
-    as_mask,
     as_real,
     as_scalar,
-    check_broadcasts_to,
     concrete,
     shape_of,
 )
-from jaxops._core.compiling import always_jit
-from jaxops._core.sharding import with_auto_axes
-from jaxops._core.types import Input
-from jaxops._heads.engine import fused
-from jaxops._heads.linear import Head
-from jaxops._heads.objective import Both, Given, Objective, on_logits
-from jaxops._heads.options import Optimize, Options, check_head, check_options, check_where
-from jaxops._losses.divergence import Divergence, divergence_inputs
-from jaxops._losses.logits import CrossEntropy, cross_entropy_inputs
-from jaxops._losses.on_heads import check_labels, logits_shape, weigh_tokens, without_unusable
-from jaxops._losses.samples import per_token, weigh_samples
-from jaxops._losses.scalars import Scalars, check_scalars, in_dtype
-from jaxops._losses.targets import Reduction, Targets, check_unlabelled, without_axis
+from jaxops._core.types import Input, Shape, Tree
+from jaxops._heads.objective import Given, Summary
+from jaxops._heads.options import Optimize, check_heads
+from jaxops._losses.divergence import Divergence
+from jaxops._losses.logits import CrossEntropy
+from jaxops._losses.on_heads import loss_on_heads
+from jaxops._losses.on_logits import OnLogits
+from jaxops._losses.samples import Samples
+from jaxops._losses.scalars import check_scalars
+from jaxops._losses.shell import RowLoss
+from jaxops._losses.targets import Reduction, Targets, check_unlabelled, check_where, without_axis
+from jaxops._math.classes import Classes
+from jaxops._math.logits import Logits
 
 
-def _check_beta(beta: Any) -> Divergence:
-    beta = as_scalar("beta", beta, UNIT_INTERVAL)
-    if (known := concrete(beta)) is None:
+def _check_beta(beta: float) -> Divergence:
+    if (known := concrete(as_scalar("beta", beta, UNIT_INTERVAL))) is None:
         raise TypeError("`beta` must be a Python number. Under jit, list it in static_argnames.")
     return Divergence(float(known))
 
 
-@always_jit("objective", "reduction", "axis")
-def _distillation_loss(
-    logits: tuple[Array, Array],
-    weights: Any,
-    where: Any,
-    scalars: Scalars,
-    objective: Divergence,
-    reduction: Reduction,
-    axis: int,
-) -> Array:
-    def loss(logits: tuple[Array, ...], weights: Any, where: Any, scalars: Scalars) -> Array:
-        dtype, shape = working_dtype(*(z.dtype for z in logits)), logits[0].shape
-        if dtype == np.float64:
-            logits = tuple(cast(z, dtype) for z in logits)
-        scalars, validity = in_dtype(scalars, dtype)
-        samples = weigh_samples(weights, without_axis(shape, axis), reduction, dtype)
-        where = None if where is None else with_rank(where, len(shape))
-        share = per_token(samples.factor * validity, shape, axis)
-        given = divergence_inputs(share, share == 0, scalars, where)
-        return samples.reduce(on_logits(objective, logits, given, axis), reduction)
+@dataclasses.dataclass(frozen=True)
+class Distillation(RowLoss):
+    """A divergence plus the student's cross-entropy. Weights and terms are pairs, in that order."""
 
-    kept = without_axis(range(logits[0].ndim), axis) if reduction == "none" else ()
-    return with_auto_axes(loss, logits, weights, where, scalars, result_axes=kept)
+    reads = (0, 1, 0)  # The student is read again, without the temperature.
+    divergence: Divergence
+
+    def inputs(self, samples: Samples, classes: Classes, shape: Shape) -> Given:
+        soft = self.divergence.inputs(samples, classes, shape)
+        factor = samples.factor * samples.scalars["label_weight"]
+        labelled = samples._replace(factor=factor, scalars=samples.scalars | {"temperature": None})
+        hard = CrossEntropy().inputs(labelled, classes, shape)
+        adjustments = soft.adjustments + hard.adjustments
+        return hard._replace(weights=(soft.weights, hard.weights), adjustments=adjustments)
+
+    def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
+        soft = self.divergence.summarize(logits[:2], Given(given.weights[0]))
+        hard = CrossEntropy().summarize(logits[2:], given._replace(weights=given.weights[1]))
+        return Summary((soft.terms, hard.terms), (soft.saved, hard.saved))
+
+    def pull(
+        self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree
+    ) -> tuple[Sequence[Array], None]:
+        soft, hard = (given._replace(weights=weights) for weights in given.weights)
+        d_soft, _ = self.divergence.pull(logits[:2], soft, saved[0], d_terms[0], None)
+        d_hard, _ = CrossEntropy().pull(logits[2:], hard, saved[1], d_terms[1], None)
+        return [*d_soft, *d_hard], None
 
 
 def distillation_loss(
@@ -111,45 +108,13 @@ def distillation_loss(
             f"{shape_of(teacher_logits)}. Pad the smaller vocabulary, and pass `where`."
         )
     axis = as_axis("axis", axis, len(shape))
-    weights = check_unlabelled(reduction, sample_weights, without_axis(shape, axis)).sample_weights
-    where = as_mask("where", where)
-    check_broadcasts_to("where", where, shape, "`logits`")
     scalars = check_scalars(temperature=temperature)
-    both = (logits, teacher_logits)
-    return _distillation_loss(both, weights, where, scalars, _check_beta(beta), reduction, axis)
-
-
-@always_jit("divergence", "options", "reduction")
-def _linear_distillation_loss(
-    heads: tuple[Head, ...],
-    targets: Targets,
-    where: Any,
-    scalars: Scalars,
-    divergence: Divergence,
-    options: Options,
-    reduction: Reduction,
-) -> Array:
-    def loss(heads: tuple[Head, ...], targets: Targets, where: Any, scalars: Scalars) -> Array:
-        dtype = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(heads)))
-        shape = logits_shape(heads[0], options)
-        scalars, validity = in_dtype(scalars, dtype)
-        samples = weigh_tokens(targets, where, shape, options, reduction, dtype)
-        heads, unusable = without_unusable(heads, samples.factor == 0, targets)
-        factor = jnp.where(unusable, 0, samples.factor) * validity
-        where = None if where is None else with_rank(where, len(shape))
-        objective: Objective = divergence
-        given = divergence_inputs(per_token(factor, shape, len(shape) - 1), None, scalars, where)
-        if "label_weight" in scalars:
-            labelled = samples._replace(factor=factor * scalars["label_weight"])
-            cap = {"softcap": scalars.get("softcap")}
-            extra = cross_entropy_inputs(labelled, cap, where, options.classes, shape, in_head=True)
-            objective = Both(divergence, CrossEntropy())
-            given = Given(*zip(given, extra, strict=True))
-        losses, _ = fused(objective, heads, given, options, reduction != "none")
-        return samples.reduce(losses, reduction)
-
-    kept = range(heads[0].x.ndim - 1) if reduction == "none" else ()
-    return with_auto_axes(loss, heads, targets, where, scalars, result_axes=kept)
+    targets = Targets(sample_weights=sample_weights, where=where, scalars=scalars)
+    targets = check_where(
+        check_unlabelled(targets, reduction, without_axis(shape, axis)), shape, axis
+    )
+    loss = OnLogits("distillation_loss", reduction, Classes((axis,)), _check_beta(beta))
+    return loss((logits, teacher_logits), targets)
 
 
 def linear_distillation_loss(
@@ -198,17 +163,16 @@ def linear_distillation_loss(
         >>> print(f"{jaxops.linear_distillation_loss(x, jnp.eye(2), teacher_x, jnp.eye(2)):.4f}")
         0.3681
     """
-    options = check_options(
-        [transposed, teacher_transposed], precision, axis_name, optimize, chunk_size
-    )
-    student, words = check_head(x, kernel, bias, options)
-    teacher, teacher_words = check_head(teacher_x, teacher_kernel, teacher_bias, options, 1)
-    tokens = student.x.shape[:-1]
-    if (teacher.x.shape[:-1], teacher_words) != (tokens, words):
+    named = {
+        "": (x, kernel, bias, transposed),
+        "teacher_": (teacher_x, teacher_kernel, teacher_bias, teacher_transposed),
+    }
+    heads, options = check_heads(named, precision, axis_name, optimize, chunk_size)
+    shape, teacher_shape = options.logits_shape(heads), options.logits_shape(heads, 1)
+    if teacher_shape != shape:
         raise ValueError(
-            f"`teacher_x` and `teacher_kernel` must give the student's logits' shape, "
-            f"{(*tokens, words)}, got {(*teacher.x.shape[:-1], teacher_words)}. Pad the smaller "
-            "vocabulary, and pass `where`."
+            f"`teacher_x` and `teacher_kernel` must give the student's logits' shape, {shape}, got "
+            f"{teacher_shape}. Pad the smaller vocabulary, and pass `where`."
         )
     scalars = check_scalars(
         temperature=temperature,
@@ -216,15 +180,9 @@ def linear_distillation_loss(
         teacher_softcap=teacher_softcap,
         label_weight=label_weight,
     )
-    if labels is not None:
-        given = Targets(labels, ignore_index, None, sample_weights)
-        targets, where = check_labels(given, where, reduction, student, words, options)
-    elif ignore_index is not None or "label_weight" in scalars:
+    if labels is None and (ignore_index is not None or "label_weight" in scalars):
         raise ValueError("`ignore_index` and `label_weight` need `labels`. Pass them too.")
-    else:
-        targets, where = (
-            check_unlabelled(reduction, sample_weights, tokens),
-            check_where(where, words, options),
-        )
-    heads, divergence = (student, teacher), _check_beta(beta)
-    return _linear_distillation_loss(heads, targets, where, scalars, divergence, options, reduction)
+    divergence = _check_beta(beta)
+    objective = Distillation(divergence) if "label_weight" in scalars else divergence
+    targets = Targets(labels, ignore_index, None, sample_weights, where, scalars)
+    return loss_on_heads("linear_distillation_loss", objective, heads, options, reduction, targets)

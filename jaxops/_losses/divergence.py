@@ -11,17 +11,20 @@ else their mixture. With `gap = log(M / A)`:
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxops._core.arrays import polynomial
+from jaxops._core.types import Shape, Tree
 from jaxops._heads.objective import Given, Summary
+from jaxops._losses.samples import Samples
+from jaxops._losses.shell import RowLoss
 from jaxops._math.classes import Classes
-from jaxops._math.logits import Adjustment, frozen_where, spoilt
-from jaxops._math.products import underflow_absorbs_inf, zero_absorbs_nan
+from jaxops._math.logits import Adjustment, Logits
+from jaxops._math.products import cleared, underflow_absorbs_inf
 from jaxops._math.softmax import Normalizer
 from jaxops._math.special import exp_nonpositive, expm1_nonpositive
 
@@ -43,7 +46,7 @@ class _Side(NamedTuple):
 
     @property
     def surplus(self) -> Array:
-        """`M - A`."""
+        """The difference `M - A`."""
         near, curve = self._is_near_and_curve()
         return jnp.where(near, self.p * (jnp.where(near, self.gap, 0) + curve), self.mixed - self.p)
 
@@ -54,20 +57,23 @@ class _Side(NamedTuple):
         return jnp.where(near, self.p * curve, jnp.where(self.gap == -jnp.inf, jnp.inf, far))
 
 
-class Tokens(NamedTuple):
-    masked: Any
-    unshared: Array
-
-
 @dataclasses.dataclass(frozen=True)
-class Divergence:
-    """The logits are the student's, then the teacher's. `columns` is an `Adjustment` for each."""
+class Divergence(RowLoss):
+    """The divergence of a student's logits, which come first, from a teacher's."""
 
+    reads = (0, 1)
     beta: float
 
-    def _sides(self, zs: Sequence[Array], normalizers: Sequence[Normalizer]) -> list[Any]:
-        pairs = list(zip(zs, normalizers, strict=True))
-        log_q, log_p = (n.log_probabilities(z) for z, n in pairs)
+    def inputs(self, samples: Samples, classes: Classes, shape: Shape) -> Given:
+        caps = map(samples.scalars.get, ("softcap", "teacher_softcap"))
+        temperature = samples.scalars.get("temperature")
+        adjustments = tuple(Adjustment(samples.where, cap, temperature) for cap in caps)
+        return Given(samples.factor, adjustments=adjustments)
+
+    def _sides(self, logits: Sequence[Logits], normalizers: Sequence[Normalizer]) -> list[Tree]:
+        """Returns the student's side and the teacher's, or None for one without weight."""
+        pairs = zip(logits, normalizers, strict=True)
+        log_q, log_p = (normalizer.log_probabilities(z.values) for z, normalizer in pairs)
         q, p = exp_nonpositive(log_q), exp_nonpositive(log_p)
         absent = (log_q == -jnp.inf) & (log_p == -jnp.inf)
         ratio = jnp.where(absent, 0, log_q) - jnp.where(absent, 0, log_p)
@@ -85,51 +91,23 @@ class Divergence:
             _Side(self.beta, p, mixed, over_greater + jnp.where(q_leads, distance, 0)),
         ]
 
-    def summarize(
-        self, logits: tuple[Array, ...], given: Given, classes: Classes, differentiated: bool
-    ) -> Summary:
-        masked = given.tokens.masked if differentiated else None
-        pairs = list(zip(given.columns, logits, strict=True))
-        zs = [adjust(raw, masked) for adjust, raw in pairs]
-        peaks = [adjust.peak(raw, masked, classes) for adjust, raw in pairs]
-        normalizers = [Normalizer.of(z, peak, classes) for z, peak in zip(zs, peaks, strict=True)]
-        sides = self._sides(zs, normalizers)
-        parts = [side and classes.sum(side.terms) for side in sides]
+    def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
+        normalizers = [Normalizer.of(z.values, z.peak(), z.classes) for z in logits]
+        sides = self._sides(logits, normalizers)
+        parts = [side and logits[0].classes.sum(side.terms) for side in sides]
         loss = sum(side.weight * part for side, part in zip(sides, parts, strict=True) if side)
-        is_spoilt = spoilt(
-            [adjust.existing(raw) for adjust, raw in pairs], given.tokens.masked, classes
-        )
-        return Summary((loss, is_spoilt), None, (normalizers, parts))
+        return Summary(loss, (normalizers, parts))
 
     def pull(
-        self, logits: tuple[Array, ...], given: Given, saved: Any, d_terms: Any, d_statistics: Any
-    ) -> tuple[tuple[Array, ...], Any]:
-        (normalizers, parts), g = saved, d_terms[0]
-        pairs = zip(given.columns, logits, strict=True)
-        zs, pulls = zip(
-            *(adjust.with_pullback(raw, given.tokens.masked) for adjust, raw in pairs), strict=True
-        )
-        sides = self._sides(zs, normalizers)
+        self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree
+    ) -> tuple[Sequence[Array], None]:
+        normalizers, parts = saved
+        sides = self._sides(logits, normalizers)
 
-        def slope(side: Any, other: Any, part: Any) -> Array:
+        def slope(side: _Side | None, other: _Side, part: Array) -> Array:
             if side is None:
-                return g * other.surplus
+                return d_terms * other.surplus
             own = underflow_absorbs_inf(side.p, side.gap + part)
-            unused = given.tokens.unshared & ~jnp.isfinite(own)
-            return -side.weight * g * jnp.where(unused, 0, own)
+            return -side.weight * d_terms * cleared(own, given.weights == 0, ~jnp.isfinite(own))
 
-        slopes = map(slope, sides, reversed(sides), parts)
-        d_logits, d_columns = zip(
-            *(pull(d) for pull, d in zip(pulls, slopes, strict=True)), strict=True
-        )
-        return d_logits, d_columns
-
-    def finish(self, terms: Any, share: Array) -> Array:
-        loss, is_spoilt = terms
-        return zero_absorbs_nan(frozen_where(is_spoilt, share), loss)
-
-
-def divergence_inputs(share: Array, masked: Any, scalars: dict[str, Any], where: Any) -> Given:
-    caps = map(scalars.get, ("softcap", "teacher_softcap"))
-    adjustments = tuple(Adjustment(cap, scalars.get("temperature"), where) for cap in caps)
-    return Given(Tokens(masked, share == 0), adjustments, share)
+        return list(map(slope, sides, reversed(sides), parts)), None

@@ -1,18 +1,49 @@
 """A language model's head and loss in one."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Literal, Unpack, overload
 
+from jax import Array
 from jax.lax import PrecisionLike
 
 from jaxops._core.checks import as_bool
 from jaxops._core.types import Input
-from jaxops._heads.options import Optimize, check_head, check_options
-from jaxops._losses.on_heads import check_labels, head_losses
-from jaxops._losses.scalars import check_scalars
-from jaxops._losses.targets import Reduction, Targets
+from jaxops._heads.options import Optimize
+from jaxops._losses.logits import CrossEntropy, TokenStats
+from jaxops._losses.on_heads import HeadKeywords, head_loss
+from jaxops._losses.targets import Reduction
 
 
+class _Keywords(HeadKeywords, total=False):
+    reduction: Reduction
+    class_weights: Input | None
+    sample_weights: Input | None
+    label_smoothing: Input
+    z_loss: Input
+
+
+@overload
+def linear_cross_entropy(
+    x: Input,
+    kernel: Input,
+    labels: Input,
+    *,
+    return_stats: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
+) -> Array: ...
+@overload
+def linear_cross_entropy(
+    x: Input,
+    kernel: Input,
+    labels: Input,
+    *,
+    return_stats: Literal[True],
+    **keywords: Unpack[_Keywords],
+) -> tuple[Array, TokenStats]: ...
+@overload
+def linear_cross_entropy(
+    x: Input, kernel: Input, labels: Input, *, return_stats: bool, **keywords: Unpack[_Keywords]
+) -> Array | tuple[Array, TokenStats]: ...
 def linear_cross_entropy(
     x: Input,
     kernel: Input,
@@ -33,7 +64,7 @@ def linear_cross_entropy(
     axis_name: Hashable | None = None,
     optimize: Optimize = None,
     chunk_size: int | None = None,
-) -> Any:
+) -> Array | tuple[Array, TokenStats]:
     r"""`cross_entropy(x @ kernel + bias, labels)`, in less memory than that would take.
 
     $$z = x W + b \qquad \frac{d\ell}{dx} = \frac{d\ell}{dz} \, W^\top \qquad
@@ -52,7 +83,7 @@ def linear_cross_entropy(
             For labels `[batch, length]`, pass one weight per sequence as `w[:, None]`.
         return_stats: Whether to return `(loss, stats)`, with a `TokenStats` from the same pass.
         bias: Offsets of shape `[vocabulary]`.
-        where: Booleans of shape `[vocabulary]`, False at the words that only pad it.
+        where: Booleans of shape `[vocabulary]`, False at the classes that only pad it.
         transposed: Whether `kernel` is an embedding table, `[vocabulary, hidden]`. It is then
             never copied, as `embedding.T` may be.
         precision: The precision of the matrix products, as in `jnp.matmul`.
@@ -69,11 +100,22 @@ def linear_cross_entropy(
         >>> print(f"{jaxops.linear_cross_entropy(x, kernel, jnp.zeros((2, 3), int)):.4f}")
         2.3026
     """
-    options = check_options([transposed], precision, axis_name, optimize, chunk_size)
-    head, words = check_head(x, kernel, bias, options)
-    given = Targets(labels, ignore_index, class_weights, sample_weights)
-    targets, where = check_labels(given, where, reduction, head, words, options)
-    scalars = check_scalars(label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap)
-    return_stats = as_bool("return_stats", return_stats)
-    loss, stats = head_losses(head, targets, where, scalars, options, reduction, return_stats)
-    return (loss, stats) if return_stats else loss
+    return head_loss(
+        "linear_cross_entropy",
+        CrossEntropy(as_bool("return_stats", return_stats)),
+        x,
+        kernel,
+        labels,
+        reduction=reduction,
+        ignore_index=ignore_index,
+        class_weights=class_weights,
+        sample_weights=sample_weights,
+        scalars={"label_smoothing": label_smoothing, "z_loss": z_loss, "softcap": softcap},
+        bias=bias,
+        where=where,
+        transposed=transposed,
+        precision=precision,
+        axis_name=axis_name,
+        optimize=optimize,
+        chunk_size=chunk_size,
+    )

@@ -1,18 +1,44 @@
 """A language model's head that scores its labels."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Literal, Unpack, overload
 
+from jax import Array
 from jax.lax import PrecisionLike
 
 from jaxops._core.checks import as_bool
 from jaxops._core.types import Input
-from jaxops._heads.options import Optimize, check_head, check_options
-from jaxops._losses.on_heads import check_labels, head_losses
-from jaxops._losses.scalars import check_scalars
-from jaxops._losses.targets import Targets
+from jaxops._heads.options import Optimize
+from jaxops._losses.logits import CrossEntropy, TokenStats
+from jaxops._losses.on_heads import HeadKeywords, head_loss
 
 
+class _Keywords(HeadKeywords, total=False):
+    temperature: Input
+
+
+@overload
+def linear_log_probs(
+    x: Input,
+    kernel: Input,
+    labels: Input,
+    *,
+    return_stats: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
+) -> Array: ...
+@overload
+def linear_log_probs(
+    x: Input,
+    kernel: Input,
+    labels: Input,
+    *,
+    return_stats: Literal[True],
+    **keywords: Unpack[_Keywords],
+) -> tuple[Array, TokenStats]: ...
+@overload
+def linear_log_probs(
+    x: Input, kernel: Input, labels: Input, *, return_stats: bool, **keywords: Unpack[_Keywords]
+) -> Array | tuple[Array, TokenStats]: ...
 def linear_log_probs(
     x: Input,
     kernel: Input,
@@ -29,7 +55,7 @@ def linear_log_probs(
     axis_name: Hashable | None = None,
     optimize: Optimize = None,
     chunk_size: int | None = None,
-) -> Any:
+) -> Array | tuple[Array, TokenStats]:
     r"""Each label's log-probability under a head, in less memory than the unfused form.
 
     $$z = (x W + b) / T \qquad y = z_\text{label} - \log \sum_j e^{z_j} \qquad
@@ -49,12 +75,21 @@ def linear_log_probs(
         >>> print(jaxops.linear_log_probs(logits, jnp.eye(3), jnp.array([1]), temperature=0.5))
         [-4.0206]
     """
-    options = check_options([transposed], precision, axis_name, optimize, chunk_size)
-    head, words = check_head(x, kernel, bias, options)
-    # A log-probability is a loss under a weight of -1.
-    given = Targets(labels, ignore_index, None, -1.0)
-    targets, where = check_labels(given, where, "none", head, words, options)
-    scalars = check_scalars(temperature=temperature, softcap=softcap)
-    return_stats = as_bool("return_stats", return_stats)
-    log_probs, stats = head_losses(head, targets, where, scalars, options, "none", return_stats)
-    return (log_probs, stats) if return_stats else log_probs
+    return head_loss(
+        "linear_log_probs",
+        CrossEntropy(as_bool("return_stats", return_stats)),
+        x,
+        kernel,
+        labels,
+        reduction="none",
+        ignore_index=ignore_index,
+        sample_weights=-1.0,  # A log-probability is a loss under this weight.
+        scalars={"temperature": temperature, "softcap": softcap},
+        bias=bias,
+        where=where,
+        transposed=transposed,
+        precision=precision,
+        axis_name=axis_name,
+        optimize=optimize,
+        chunk_size=chunk_size,
+    )

@@ -1,6 +1,6 @@
 """The negative log-likelihood of probabilities or log-probabilities."""
 
-from typing import Any
+import dataclasses
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,10 +8,9 @@ from jax import Array, lax
 from jaxops._core.arrays import cast, working_dtype
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import as_axis, as_bool, as_real, nan_unless, shape_of
-from jaxops._core.compiling import always_jit
-from jaxops._core.sharding import with_auto_axes
-from jaxops._core.types import Input
-from jaxops._losses.samples import weigh_labelled_samples
+from jaxops._core.types import Input, Real, Tree
+from jaxops._losses.samples import Samples
+from jaxops._losses.shell import Loss
 from jaxops._losses.targets import (
     Reduction,
     Targets,
@@ -21,13 +20,13 @@ from jaxops._losses.targets import (
     without_axis,
 )
 from jaxops._math.classes import Classes, at_label
-from jaxops._math.products import zero_absorbs_nan
+from jaxops._math.products import cleared, zero_absorbs_nan
 
 _LOWEST, _HIGHEST = -0.001, 1.01
 
 
 def _clamped_log_loss(p: Array, half: bool) -> tuple[Array, Array]:
-    """The loss of a probability and its slope, which by design is not 0 under the clamp."""
+    """Returns a probability's loss and its slope, which by design is not 0 under the clamp."""
     value_floor, slope_floor = (6.104e-5, 6.104e-5) if half else (1e-7, 1e-10)
     validity = nan_unless((p >= _LOWEST) & (p <= _HIGHEST), p.dtype)
     floored = jnp.where(p < slope_floor, slope_floor, p)
@@ -37,43 +36,33 @@ def _clamped_log_loss(p: Array, half: bool) -> tuple[Array, Array]:
     return (value + (surrogate - lax.stop_gradient(surrogate))) * validity, -validity / floored
 
 
-def _sample_losses(x: Array, labels: Array, masked: Array, axis: int, log_probs: bool) -> Array:
-    shape, dtype, classes = x.shape, x.dtype, Classes((axis,))
+@dataclasses.dataclass(frozen=True)
+class _NegativeLogLikelihood(Loss):
+    log_probs: bool
 
-    def forward(_: Any, x: Array, labels: Array, masked: Array) -> tuple[Array, Any]:
-        p = cast(classes.pick(x, labels), working_dtype(dtype))
-        if log_probs:
-            return -p, (labels, -jnp.ones_like(p))
-        unusable = masked & ~((p >= _LOWEST) & (p <= _HIGHEST))
-        loss, slope = _clamped_log_loss(jnp.where(unusable, 1, p), dtype == jnp.float16)
-        return loss, (labels, jnp.where(unusable, 0, slope))
+    def evaluate(self, operands: Array, targets: Targets, samples: Samples) -> tuple[Array, None]:
+        shape, dtype = operands.shape, operands.dtype
 
-    def backward(_: Any, saved: Any, cotangent: Array) -> tuple[Array, None, None]:
-        labels, slope = saved
-        gradient = cast(cotangent * slope, dtype)
-        elsewhere = jnp.where(labels < 0, gradient, 0)  # A bad label spoils its row.
-        return at_label(classes.indices(shape), labels, gradient, elsewhere), None, None
+        def forward(_: Tree, x: Array, labels: Array, masked: Array) -> tuple[Array, Tree]:
+            p = cast(self.classes.pick(x, labels), working_dtype(dtype))
+            if self.log_probs:
+                return -p, (labels, -jnp.ones_like(p))
+            bad = ~((p >= _LOWEST) & (p <= _HIGHEST))
+            loss, slope = _clamped_log_loss(cleared(p, masked, bad, 1), dtype == jnp.float16)
+            return loss, (labels, cleared(slope, masked, bad))
 
-    labels, masked = jnp.expand_dims(labels, axis), jnp.expand_dims(masked, axis)
-    return jnp.squeeze(apply_rule(forward, backward, x, labels, masked), axis)
+        def backward(_: Tree, saved: Tree, cotangent: Array) -> tuple[Array, None, None]:
+            labels, slope = saved
+            gradient = cast(cotangent * slope, dtype)
+            elsewhere = jnp.where(labels < 0, gradient, 0)  # A bad label makes its whole row NaN.
+            return at_label(self.classes.indices(shape), labels, gradient, elsewhere), None, None
 
-
-@always_jit("log_probs", "reduction", "axis")
-def _nll_loss(
-    x: Array, targets: Targets, log_probs: bool, reduction: Reduction, axis: int
-) -> Array:
-    def loss(x: Array, targets: Targets) -> Array:
-        dtype = working_dtype(x.dtype)
-        samples = weigh_labelled_samples(targets, Classes((axis,)), x.shape[axis], reduction, dtype)
         weights = samples.factor * samples.class_weight
-        losses = _sample_losses(x, samples.labels, weights == 0, axis, log_probs)
-        return samples.reduce(zero_absorbs_nan(weights, losses), reduction)
-
-    kept = without_axis(range(x.ndim), axis) if reduction == "none" else ()
-    return with_auto_axes(loss, x, targets, result_axes=kept)
+        losses = apply_rule(forward, backward, operands, samples.labels, weights == 0)
+        return zero_absorbs_nan(weights, losses), None
 
 
-def _check_probabilities(x: Any, targets: Targets, axis: int) -> None:
+def _check_probabilities(x: Real, targets: Targets, axis: int) -> None:
     p = labelled_entries(x, targets, axis)
     p = p.astype(working_dtype(p.dtype))
     if (bad := p[(p < _LOWEST) | (p > _HIGHEST)]).size:
@@ -134,4 +123,4 @@ def nll_loss(
     targets = check_targets(given, reduction, without_axis(shape, axis), shape[axis])
     if not log_probs:
         _check_probabilities(x, targets, axis)
-    return _nll_loss(x, targets, log_probs, reduction, axis)
+    return _NegativeLogLikelihood("nll_loss", reduction, Classes((axis,)), log_probs)(x, targets)

@@ -1,124 +1,139 @@
-"""What the fused heads on integer labels share."""
+"""Runs an objective on the logits of fused heads."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+import operator
+from collections.abc import Hashable, Mapping
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxops._core.arrays import cast, with_rank, working_dtype
-from jaxops._core.checks import as_real, nan_unless
-from jaxops._core.compiling import always_jit
-from jaxops._core.sharding import with_auto_axes
+from jaxops._core.arrays import cast
+from jaxops._core.checks import as_array, as_mask, as_real, is_floating, nan_unless
+from jaxops._core.types import Input, Shape, Tree
 from jaxops._heads.engine import fused
 from jaxops._heads.linear import Head
-from jaxops._heads.options import Options, check_where, per_word
-from jaxops._losses.logits import CrossEntropy, TokenStats, cross_entropy_inputs
-from jaxops._losses.samples import Samples, weigh_labelled_samples, weigh_samples
-from jaxops._losses.scalars import Scalars, in_dtype
-from jaxops._losses.targets import Reduction, Targets, check_labels_exist, check_targets
-from jaxops._math.products import zero_absorbs_nan
+from jaxops._heads.options import Optimize, Options, check_heads, check_vector
+from jaxops._losses.samples import Samples
+from jaxops._losses.scalars import check_scalars, in_dtype
+from jaxops._losses.shell import Loss, RowLoss
+from jaxops._losses.targets import Reduction, Targets, check_targets, check_unlabelled, check_where
+from jaxops._math.products import cleared, zero_absorbs_nan
+
+_LARGEST_SAFE = 1e18  # Activations below this cannot overflow a float32 logit by themselves.
 
 
-def check_labels(
-    given: Targets, where: Any, reduction: Any, head: Head, words: int, options: Options
-) -> tuple[Targets, Any]:
-    """The checked targets and `where`."""
-    if given.class_weights is not None:
-        weights = per_word(
-            "class_weights", as_real("class_weights", given.class_weights), words, options
-        )
-        given = given._replace(class_weights=weights)
-    tokens = head.x.shape[:-1]
-    targets = check_targets(given, reduction, tokens, options.classes.count(words))
-    where = check_where(where, words, options)
-    if options.axis_name is None:
-        check_labels_exist(where, targets, (*tokens, words), len(tokens))
-    return targets, where
+class HeadKeywords(TypedDict, total=False):
+    """The keywords that the heads on labels share, for their overloads."""
+
+    ignore_index: Input | None
+    bias: Input | None
+    softcap: Input | None
+    where: Input | None
+    transposed: bool
+    precision: lax.PrecisionLike
+    axis_name: Hashable
+    optimize: Optimize
+    chunk_size: int | None
 
 
-def logits_shape(head: Head, options: Options) -> tuple[int, ...]:
-    return *head.x.shape[:-1], head.kernel.shape[not options.transposed[0]]
+@dataclasses.dataclass(frozen=True)
+class OnHeads(Loss):
+    """A loss whose operands are a tuple of heads."""
+
+    objective: RowLoss
+    options: Options
+
+    def shape(self, operands: Tree) -> Shape:
+        return self.options.logits_shape(operands)
+
+    def weigh(self, targets: Targets, shape: Shape, dtype: np.dtype) -> Samples:
+        samples = super().weigh(targets, shape, dtype)
+        if samples.divisor is None:
+            return samples
+        # With a mean's divisor in the factors, a stored gradient is rounded once, as it is made.
+        return samples._replace(factor=samples.factor / samples.divisor, divisor=None)
+
+    def evaluate(self, operands: Tree, targets: Targets, samples: Samples) -> tuple[Array, Tree]:
+        given = self.objective.inputs(samples, self.classes, self.shape(operands))
+        masked, heads = samples.masked, operands
+        if jax.tree.leaves((targets.ignore_index, targets.class_weights, targets.sample_weights)):
+            # A masked token's NaN would reach the kernel's gradient, so it is cleared beforehand.
+            safe = (jnp.abs(cast(head.x, samples.factor.dtype)) < _LARGEST_SAFE for head in heads)
+            bad = ~functools.reduce(operator.and_, (jnp.all(s, -1, keepdims=True) for s in safe))
+            clear = functools.partial(cleared, masked=given.masked, bad=bad)
+            heads = tuple(head._replace(x=clear(head.x)) for head in heads)
+            masked = None if masked is None else masked | (given.masked & bad)
+            given = given._replace(weights=jax.tree.map(clear, given.weights))
+        options = self.options._replace(summed=self.reduction != "none")
+        losses, statistics = fused(self.objective, heads, given, options)
+
+        def shown(statistic: Array) -> Array:
+            if not is_floating(dtype := statistic.dtype):
+                return jnp.where(masked, -1, statistic)
+            validity = in_dtype(samples.scalars, dtype)[1] * nan_unless(samples.labels >= 0, dtype)
+            return zero_absorbs_nan(cast(~masked, dtype) * validity, statistic)
+
+        return losses, jax.tree.map(shown, statistics)
 
 
-def weigh_tokens(
-    targets: Targets,
-    where: Any,
-    shape: tuple[int, ...],
+def loss_on_heads(
+    name: str,
+    objective: RowLoss,
+    heads: tuple[Head, ...],
     options: Options,
     reduction: Reduction,
-    dtype: Any,
-) -> Samples:
-    """`shape` is that of the logits."""
+    targets: Targets,
+) -> Tree:
+    """Checks the targets of checked heads, and computes the loss."""
+    classes = options.classes
+    *tokens, length = shape = options.logits_shape(heads)
+    weights = targets.class_weights
+    weights = None if weights is None else as_real("class_weights", weights)
+    targets = targets._replace(
+        class_weights=check_vector("class_weights", weights, length, classes),
+        where=check_vector("where", as_mask("where", targets.where), length, classes),
+    )
     if targets.labels is None:
-        return _divided(weigh_samples(targets.sample_weights, shape[:-1], reduction, dtype))
-
-    def exists(labels: Array) -> Array:
-        return options.classes.look_up(cast(where, np.int32), labels) != 0
-
-    check = None if where is None else exists
-    return _divided(
-        weigh_labelled_samples(targets, options.classes, shape[-1], reduction, dtype, check)
-    )
+        targets = check_unlabelled(targets, reduction, tuple(tokens))
+    else:
+        targets = check_targets(targets, reduction, tuple(tokens), classes.count(length))
+    if classes.axis_name is None:
+        targets = check_where(targets, shape, len(tokens))
+    return OnHeads(name, reduction, classes, objective, options)(heads, targets)
 
 
-def _divided(samples: Samples) -> Samples:
-    """With a mean's divisor in the factors, a stored gradient is rounded once, as it is made."""
-    if samples.divisor is None:
-        return samples
-    return samples._replace(factor=samples.factor / samples.divisor, divisor=None)
+def head_loss(
+    name: str,
+    objective: RowLoss,
+    x: Input,
+    kernel: Input,
+    labels: Input,
+    *,
+    reduction: Reduction = "mean",
+    ignore_index: Input | None = None,
+    class_weights: Input | None = None,
+    sample_weights: Input | None = None,
+    where: Input | None = None,
+    scalars: Mapping[str, Input | None] | None = None,
+    bias: Input | None = None,
+    transposed: bool = False,
+    **options: Tree,
+) -> Tree:
+    """Computes a loss of one head on integer labels, from the arguments that a user gave.
 
-
-def without_unusable(
-    heads: Sequence[Head], masked: Array, targets: Targets
-) -> tuple[tuple[Head, ...], Array]:
-    """Zeroes masked tokens whose logits might not be finite, and tells which those are.
-
-    They would reach a kernel's gradient. An objective then need not look for NaN.
+    `scalars` go to `check_scalars`, and `options` to `check_heads`.
     """
-    if not jax.tree.leaves(targets._replace(labels=None)):
-        return tuple(heads), jnp.zeros_like(masked)
-    tame = (
-        jnp.all(jnp.abs(cast(head.x, working_dtype(head.x.dtype))) < 1e18, -1) for head in heads
+    heads, checked = check_heads({"": (x, kernel, bias, transposed)}, **options)
+    targets = Targets(
+        as_array("labels", labels),
+        ignore_index,
+        class_weights,
+        sample_weights,
+        where,
+        check_scalars(**scalars or {}),
     )
-    unusable = masked & ~functools.reduce(jnp.logical_and, tame)
-    return tuple(h._replace(x=jnp.where(unusable[..., None], 0, h.x)) for h in heads), unusable
-
-
-@always_jit("options", "reduction", "return_stats")
-def head_losses(
-    head: Head,
-    targets: Targets,
-    where: Any,
-    scalars: Scalars,
-    options: Options,
-    reduction: Reduction,
-    return_stats: bool,
-) -> tuple[Array, TokenStats | None]:
-    """The cross-entropy of a head, and its statistics if asked for."""
-
-    def run(head: Head, targets: Targets, where: Any, scalars: Scalars) -> tuple[Array, Any]:
-        dtype = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(head)))
-        shape = logits_shape(head, options)
-        scalars, validity = in_dtype(scalars, dtype)
-        samples = weigh_tokens(targets, where, shape, options, reduction, dtype)
-        weightless = (samples.class_weight == 0) & (scalars.get("label_smoothing", 0) == 0)
-        heads, unusable = without_unusable([head], (samples.factor == 0) | weightless, targets)
-        samples = samples._replace(factor=jnp.where(unusable, 0, samples.factor) * validity)
-        where = None if where is None else with_rank(where, len(shape))
-        given = cross_entropy_inputs(samples, scalars, where, options.classes, shape, in_head=True)
-        summed = reduction != "none"
-        losses, stats = fused(CrossEntropy(return_stats), heads, given, options, summed)
-        if stats is not None:
-            counted = samples.counted & ~unusable
-            presence = cast(counted, dtype) * validity * nan_unless(samples.labels >= 0, dtype)
-            floats = (zero_absorbs_nan(presence, field) for field in stats[:3])
-            stats = TokenStats._make((*floats, jnp.where(counted, stats.predictions, -1)))
-        return samples.reduce(losses, reduction), stats
-
-    tokens = range(head.x.ndim - 1)
-    kept = [tokens if reduction == "none" else (), tokens]
-    return with_auto_axes(run, head, targets, where, scalars, result_axes=kept)
+    return loss_on_heads(name, objective, heads, checked, reduction, targets)

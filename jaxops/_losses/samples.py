@@ -1,42 +1,35 @@
-"""Turns checked labels and weights into a factor for each sample, and reduces the losses."""
+"""Turns checked labels and weights into a factor for each sample."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxops._core.arrays import cast, leveller, with_rank
-from jaxops._core.checks import nan_unless
-from jaxops._losses.targets import LEAST_NET_WEIGHT, Reduction, Targets, without_axis
+from jaxops._core.checks import is_floating, nan_unless
+from jaxops._core.types import Shape, Tree
+from jaxops._losses.targets import LEAST_NET_WEIGHT, Reduction, Targets
 from jaxops._math.classes import Classes
 
 
 class Samples(NamedTuple):
-    """A loss is `reduce(factor * cost)`, so a factor of 0 masks.
+    """What a loss knows about its samples, in the working dtype and the rank of the logits.
 
-    `factor` is NaN for a bad label, and `labels` is -1 there. The class weights are left to the
-    loss to apply, because smoothing spreads them over the classes. For a mean, they are rescaled.
+    A loss is `sum(factor * cost) / divisor`, so a factor of 0 masks. `factor` is NaN for a bad
+    label, and `labels` is -1 there. The class weights are left to the loss to apply, because
+    smoothing spreads them over the classes. For a mean, they are rescaled.
     """
 
     factor: Array
     divisor: Array | None
-    labels: Any = None
-    counted: Any = None  # Neither ignored nor masked.
-    class_weights: Any = None
-    class_weight: Any = 1.0  # The label's.
-    class_unit: Any = 1.0  # Times `class_weights`, it gives the scale of `class_weight`.
-
-    def reduce(self, losses: Array, reduction: Reduction) -> Array:
-        if reduction == "none":
-            return losses
-        return jnp.sum(losses) if self.divisor is None else jnp.sum(losses) / self.divisor
-
-
-def per_token(x: Any, shape: tuple[int, ...], axis: int) -> Array:
-    """What broadcasts to the samples, in the rank of logits of `shape`, with one class."""
-    return jnp.expand_dims(jnp.broadcast_to(x, without_axis(shape, axis)), axis)
+    labels: Tree = None
+    masked: Tree = None  # Where the label is ignored, or the sample's own weight is 0.
+    class_weights: Tree = None
+    class_weight: Tree = 1.0  # The label's.
+    class_unit: Tree = 1.0  # Times `class_weights`, it gives the scale of `class_weight`.
+    where: Array | None = None
+    scalars: Tree = None
 
 
 def _same_value(a: Array, b: Array) -> Array:
@@ -48,9 +41,13 @@ def _level_of(weights: Array) -> Array:
 
 
 def weigh_samples(
-    weights: Any, shape: tuple[int, ...], reduction: Reduction, dtype: Any, class_weight: Any = 1.0
+    weights: Array | None,
+    shape: Shape,
+    reduction: Reduction,
+    dtype: np.dtype,
+    class_weight: Array | float = 1.0,
 ) -> Samples:
-    """The factors broadcast to `shape`.
+    """Finds the divisor, and factors that broadcast to `shape`.
 
     For a mean they are the weights times powers of two, which is exact, and add up to about 1, so
     that no sum overflows. If every weight is 0, they are 0.
@@ -67,43 +64,59 @@ def weigh_samples(
     return Samples(jnp.where(size == 0, 0, factor) * unit, total * unit * validity)
 
 
-def weigh_labelled_samples(
-    targets: Targets,
-    classes: Classes,
-    length: int,
-    reduction: Reduction,
-    dtype: Any,
-    exists: Callable[[Array], Array] | None = None,
+def weigh_rows(
+    targets: Targets, classes: Classes, shape: Shape, reduction: Reduction, dtype: np.dtype
 ) -> Samples:
-    """`length` counts the classes on this shard. `exists` tells which labels `where` allows."""
-    given = jnp.asarray(targets.labels)
-    labels = given.astype(np.int32)
-    in_range = _same_value(given, labels) & (labels >= 0) & (labels < classes.count(length))
-    labels = jnp.where(in_range, labels, 0)
-    if exists is not None:
-        in_range &= exists(labels)
-    weights = weigh_samples(targets.sample_weights, given.shape, "none", dtype).factor
-    skipped = ~in_range & (weights == 0)
-    if targets.ignore_index is not None:
-        skipped |= _same_value(given, jnp.asarray(targets.ignore_index))
-    weights = jnp.where(skipped, 0, weights)
-    validity = nan_unless(in_range | skipped, dtype)
+    """Weighs the rows of logits of `shape`, whose labels are integers, soft targets or None."""
+    axis = classes.axes[0] % len(shape)
+    rows = (*shape[:axis], 1, *shape[axis + 1 :])
+    weights, class_weights, where = targets.sample_weights, targets.class_weights, targets.where
+    if weights is not None and weights.ndim:
+        weights = jnp.expand_dims(with_rank(weights, len(shape) - 1), axis)
+    if class_weights is not None:
+        class_weights = cast(class_weights, dtype).reshape(classes.one_row(shape))
+    if where is not None:
+        where = with_rank(jnp.atleast_1d(where), len(shape))
+    targets = targets._replace(sample_weights=weights, class_weights=class_weights, where=where)
+    if targets.labels is None or is_floating(targets.labels.dtype):
+        samples = weigh_samples(weights, rows, reduction, dtype)
+        samples = samples._replace(labels=targets.labels, class_weights=class_weights)
+    else:
+        samples = _weigh_labelled(targets, classes, shape, reduction, dtype)
+    return samples._replace(factor=jnp.broadcast_to(samples.factor, rows), where=where)
 
-    class_weights, class_weight, unit = None, jnp.ones_like(weights), jnp.ones((), dtype)
-    if targets.class_weights is not None:
-        class_weights = cast(targets.class_weights, dtype)
-        class_weight = jnp.where(skipped, 0, classes.look_up(class_weights, labels))
+
+def _weigh_labelled(
+    targets: Targets, classes: Classes, shape: Shape, reduction: Reduction, dtype: np.dtype
+) -> Samples:
+    (axis,) = classes.axes
+    given = jnp.expand_dims(targets.labels, axis)
+    labels = given.astype(np.int32)
+    in_range = _same_value(given, labels) & (labels >= 0) & (labels < classes.count(shape[axis]))
+    labels = jnp.where(in_range, labels, 0)
+    if targets.where is not None:
+        exists = jnp.broadcast_arrays(targets.where, jnp.empty(classes.one_row(shape), bool))[0]
+        in_range &= classes.pick(exists, labels) != 0
+    weights = weigh_samples(targets.sample_weights, given.shape, "none", dtype).factor
+    ignored = ~in_range & (weights == 0)
+    if targets.ignore_index is not None:
+        ignored |= _same_value(given, jnp.asarray(targets.ignore_index))
+    weights = jnp.where(ignored, 0, weights)
+    validity = nan_unless(in_range | ignored, dtype)
+
+    class_weights, class_weight = targets.class_weights, jnp.ones_like(weights)
+    unit = jnp.ones((), dtype)
+    if class_weights is not None:
+        class_weight = jnp.where(ignored, 0, classes.pick(class_weights, labels))
         if reduction == "mean":
             # The vector's own level depends on no label, so `vmap` does not copy the vector.
-            level, own = (
-                _level_of(class_weight),
-                classes.across_shards(_level_of(class_weights), lax.pmin),
-            )
+            level = _level_of(class_weight)
+            own = classes.across_shards(_level_of(class_weights), lax.pmin)
             unit = jnp.where(jnp.any(class_weight != 0), level, 1) / own
             class_weights, class_weight = class_weights * own, class_weight * level
         class_weight = class_weight * validity
     factor, divisor, *_ = weigh_samples(weights, given.shape, reduction, dtype, class_weight)
-    labels = jnp.where(in_range | skipped, labels, -1)
+    labels = jnp.where(in_range | ignored, labels, -1)
     return Samples(
-        factor * validity, divisor, labels, weights != 0, class_weights, class_weight, unit
+        factor * validity, divisor, labels, weights == 0, class_weights, class_weight, unit
     )

@@ -1,13 +1,13 @@
 """The scalar options of the losses. One that is off is left out, and costs nothing."""
 
-from typing import Any
+from collections.abc import Mapping
 
+import numpy as np
 from jax import Array
 
 from jaxops._core.arrays import cast
 from jaxops._core.checks import NONNEGATIVE, POSITIVE, UNIT_INTERVAL, as_scalar, nan_unless
-
-Scalars = dict[str, Any]
+from jaxops._core.types import Input, Real
 
 # Each option's domain, and the value that turns it off.
 _OPTIONS = {
@@ -21,21 +21,21 @@ _OPTIONS = {
 }
 
 
-def check_scalars(**given: Any) -> Scalars:
+def check_scalars(**given: Input | None) -> dict[str, Real]:
     scalars = {}
     for name, value in given.items():
         domain, off = _OPTIONS[name]
         if value is not None or off is not None:
-            value = as_scalar(name, value, domain)
-            if type(value) is not float or value != off:
-                scalars[name] = value
+            checked = as_scalar(name, value, domain)
+            if type(checked) is not float or checked != off:
+                scalars[name] = checked
     return scalars
 
 
-def in_dtype(scalars: Scalars, dtype: Any) -> tuple[Scalars, Array]:
-    """The options, and a factor that is NaN if one of them is invalid."""
-    scalars = {name: cast(value, dtype) for name, value in scalars.items()}
+def in_dtype(scalars: Mapping[str, Real], dtype: np.dtype) -> tuple[dict[str, Array], Array]:
+    """Returns the options, and a factor that is NaN if one of them is invalid."""
+    converted = {name: cast(value, dtype) for name, value in scalars.items()}
     valid = True
-    for name, value in scalars.items():
+    for name, value in converted.items():
         valid &= _OPTIONS[name][0].contains(value)
-    return scalars, nan_unless(valid, dtype)
+    return converted, nan_unless(valid, dtype)

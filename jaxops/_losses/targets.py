@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxops._core.checks import (
     as_array,
+    as_mask,
     as_real,
     check_broadcasts_to,
     check_option,
@@ -16,6 +17,7 @@ from jaxops._core.checks import (
     concrete,
     is_floating,
 )
+from jaxops._core.types import AnyArray, Input, Real, Shape, Tree
 
 Reduction = Literal["mean", "sum", "none"]
 LEAST_NET_WEIGHT = 1e-3  # As a share of the sum of the weights' sizes.
@@ -24,17 +26,21 @@ LEAST_NET_WEIGHT = 1e-3  # As a share of the sum of the weights' sizes.
 class Targets(NamedTuple):
     """The checked arguments that say what each sample should be and how much it counts."""
 
-    labels: Any
-    ignore_index: Any
-    class_weights: Any
-    sample_weights: Any
+    labels: Tree = None
+    ignore_index: Tree = None
+    class_weights: Tree = None
+    sample_weights: Tree = None
+    where: Tree = None
+    scalars: Tree = None
 
 
-def without_axis(items: Sequence[int], axis: int) -> tuple[int, ...]:
+def without_axis(items: Sequence[int], axis: int) -> Shape:
     return (*items[:axis], *items[axis + 1 :])
 
 
-def check_weighting(reduction: Any, sample_weights: Any, shape: tuple[int, ...]) -> Any:
+def check_weighting(
+    reduction: Reduction, sample_weights: Input | None, shape: Shape
+) -> Real | None:
     check_option("reduction", reduction, ("mean", "sum", "none"))
     if sample_weights is None:
         return None
@@ -43,13 +49,13 @@ def check_weighting(reduction: Any, sample_weights: Any, shape: tuple[int, ...])
     return sample_weights
 
 
-def check_class_weights(class_weights: Any, classes: int) -> Any:
+def check_class_weights(class_weights: Input | None, classes: int) -> Real | None:
     weights = None if class_weights is None else as_real("class_weights", class_weights)
     return check_per_class("class_weights", weights, classes)
 
 
-def unmasked(flagged: np.ndarray, sample_weights: Any) -> np.ndarray:
-    """The flagged samples that are known to count. Traced weights might mask any of them."""
+def unmasked(flagged: np.ndarray, sample_weights: Real | None) -> np.ndarray:
+    """Returns the flagged samples that are known to count. Traced weights may mask any."""
     weights = np.asarray(1) if sample_weights is None else concrete(sample_weights)
     return flagged & (False if weights is None else weights != 0)
 
@@ -61,7 +67,7 @@ def check_divisor(reduction: Reduction, targets: Targets) -> None:
         return
     if targets.ignore_index is None and targets.class_weights is None:
         targets = targets._replace(labels=None)
-    known: list[Any] = list(map(concrete, targets))
+    known: list[Any] = list(map(concrete, targets[:4]))
     if any(value is None for value in known):
         return
     labels, ignored, per_class, per_sample = known
@@ -77,16 +83,14 @@ def check_divisor(reduction: Reduction, targets: Targets) -> None:
         )
 
 
-def check_unlabelled(reduction: Any, sample_weights: Any, shape: tuple[int, ...]) -> Targets:
-    """For samples whose weights depend on no label."""
-    targets = Targets(None, None, None, check_weighting(reduction, sample_weights, shape))
-    check_divisor(reduction, targets)
-    return targets
+def check_unlabelled(targets: Targets, reduction: Reduction, shape: Shape) -> Targets:
+    """Checks the weights of samples where they depend on no label."""
+    weights = check_weighting(reduction, targets.sample_weights, shape)
+    check_divisor(reduction, Targets(sample_weights=weights))
+    return targets._replace(sample_weights=weights)
 
 
-def check_targets(
-    targets: Targets, reduction: Any, shape: tuple[int, ...], classes: int
-) -> Targets:
+def check_targets(targets: Targets, reduction: Reduction, shape: Shape, classes: int) -> Targets:
     """Checks integer labels of the given shape, and what goes with them but the class weights."""
     labels = as_array("labels", targets.labels)
     if not jnp.issubdtype(labels.dtype, jnp.integer):
@@ -113,15 +117,17 @@ def check_targets(
                 f"`labels` must be in [0, {classes}), got {bad[0]}. To skip such samples, pass "
                 f"ignore_index={bad[0]} or mask them with `sample_weights`."
             )
-    checked = Targets(
-        _saturated(labels), _saturated(ignore_index), targets.class_weights, sample_weights
+    checked = targets._replace(
+        labels=_saturated(labels),
+        ignore_index=_saturated(ignore_index),
+        sample_weights=sample_weights,
     )
     check_divisor(reduction, checked)
     return checked
 
 
-def labelled_entries(x: Any, targets: Targets, axis: int) -> np.ndarray:
-    """The entries of `x` at the labels of the samples that are known to count."""
+def labelled_entries(x: Real, targets: Targets, axis: int) -> np.ndarray:
+    """Returns the entries of `x` at the labels of the samples that are known to count."""
     values, labels, ignored = map(concrete, (x, targets.labels, targets.ignore_index))
     if values is None or labels is None or ignored is None:
         return np.zeros(0, bool)
@@ -134,10 +140,17 @@ def labelled_entries(x: Any, targets: Targets, axis: int) -> np.ndarray:
     return entries[unmasked(counts, targets.sample_weights)]
 
 
-def check_labels_exist(where: Any, targets: Targets, shape: tuple[int, ...], axis: int) -> None:
-    """`shape` is that of the logits."""
-    known = None if where is None else concrete(where)
-    if known is None or (labels := concrete(targets.labels)) is None:
+def check_where(targets: Targets, shape: Shape, axis: int) -> Targets:
+    """Checks `where` against logits of `shape`, and that it allows every label."""
+    where = as_mask("where", targets.where)
+    check_broadcasts_to("where", where, shape, "`logits`")
+    if where is not None and targets.labels is not None:
+        _check_labels_exist(where, targets, shape, axis)
+    return targets._replace(where=where)
+
+
+def _check_labels_exist(where: AnyArray, targets: Targets, shape: Shape, axis: int) -> None:
+    if (known := concrete(where)) is None or (labels := concrete(targets.labels)) is None:
         return
     known = np.broadcast_to(known, shape)
     if is_floating(labels.dtype):
@@ -151,7 +164,7 @@ def check_labels_exist(where: Any, targets: Targets, shape: tuple[int, ...], axi
         )
 
 
-def check_ignore_index(ignore_index: Any) -> Any:
+def check_ignore_index(ignore_index: Real) -> Any:
     if ignore_index is None:
         return None
     index = as_array("ignore_index", ignore_index)
@@ -160,7 +173,7 @@ def check_ignore_index(ignore_index: Any) -> Any:
     return index
 
 
-def _saturated(integers: Any) -> Any:
+def _saturated(integers: AnyArray | None) -> AnyArray | None:
     """Narrows 64-bit integers where `jit` would, but without wrapping them into a valid class."""
     if not isinstance(integers, np.ndarray | np.generic):
         return integers

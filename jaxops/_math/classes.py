@@ -1,6 +1,7 @@
 """Reductions and look-ups over the classes of a row, wherever they lie."""
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +10,11 @@ from jax import Array, lax
 from jaxops._core.arrays import cast, row_peak, row_sum
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.sharding import vary_like
-from jaxops._core.types import Axes, Function
+from jaxops._core.types import Axes, Function, Shape
 
 
 @Dispatched
-def class_indices(*, shape: tuple[int, ...], axis: int) -> Array:
+def class_indices(*, shape: Shape, axis: int) -> Array:
     return lax.broadcasted_iota(np.int32, shape, axis)
 
 
@@ -24,13 +25,14 @@ def at_label(indices: Array, labels: Array, value: Array, elsewhere: Array) -> A
 
 
 class Classes(NamedTuple):
-    """They lie along `axes`, and in equal, ordered parts along the `shard_map` axis `axis_name`.
+    """Says where a row's classes lie: along `axes`, and along the `shard_map` axis `axis_name`.
 
-    Every result keeps the axes, and so does `labels`. Look-ups need a single axis.
+    The shards hold equal, ordered parts. Every result keeps the axes, and so does `labels`.
+    Look-ups need a single axis.
     """
 
     axes: Axes
-    axis_name: Any = None
+    axis_name: Hashable = None
 
     def count(self, local: int) -> int:
         return local if self.axis_name is None else local * lax.axis_size(self.axis_name)
@@ -48,27 +50,25 @@ class Classes(NamedTuple):
         found = jnp.any(flags, self.axes, keepdims=True)
         return self.across_shards(cast(found, np.int32)) > 0
 
-    def indices(self, shape: tuple[int, ...]) -> Array:
+    def indices(self, shape: Shape) -> Array:
         """Each class's number, with size 1 along the other axes of `shape`."""
         axis = self.axes[0] % len(shape)
-        along = tuple(size if i == axis else 1 for i, size in enumerate(shape))
-        return class_indices(shape=along, axis=axis) + self._first(shape[axis])
+        return class_indices(shape=self.one_row(shape), axis=axis) + self._first(shape[axis])
+
+    def one_row(self, shape: Shape) -> Shape:
+        """Returns `shape` with size 1 along all axes but that of the classes."""
+        return tuple(n if i == self.axes[0] % len(shape) else 1 for i, n in enumerate(shape))
 
     def pick(self, x: Array, labels: Array) -> Array:
-        """Each row's labelled entry. A negative label picks class 0."""
+        """Returns each row's labelled entry. Rows broadcast, and a negative label picks class 0."""
         (axis,) = self.axes
         labels = jnp.maximum(labels, 0)
         if self.axis_name is None:
             return jnp.take_along_axis(x, labels, axis, mode="promise_in_bounds")
-        local, inside = self._locate(labels, x.shape[axis])
-        return self.across_shards(jnp.where(inside, Classes(self.axes).pick(x, local), 0))
-
-    def look_up(self, vector: Array, labels: Array) -> Array:
-        """`vector[labels]`, for valid labels of any shape."""
-        if self.axis_name is None:
-            return vector[labels]
-        local, inside = self._locate(labels, len(vector))
-        return lax.psum(jnp.where(inside, vector[local], 0), self.axis_name)
+        local = labels - self._first(x.shape[axis])
+        inside = (local >= 0) & (local < x.shape[axis])
+        picked = Classes(self.axes).pick(x, jnp.where(inside, local, 0))
+        return lax.psum(jnp.where(inside, picked, 0), self.axis_name)
 
     def first_largest(self, x: Array) -> Array:
         (axis,) = self.axes
@@ -84,10 +84,5 @@ class Classes(NamedTuple):
         """This shard's `length` entries of a vector that runs over all classes."""
         return lax.dynamic_slice_in_dim(vector, self._first(length), length)
 
-    def _locate(self, labels: Array, length: int) -> tuple[Array, Array]:
-        local = labels - self._first(length)
-        inside = (local >= 0) & (local < length)
-        return jnp.where(inside, local, 0), inside
-
-    def _first(self, local: int) -> Any:
+    def _first(self, local: int) -> Array | int:
         return 0 if self.axis_name is None else lax.axis_index(self.axis_name) * local

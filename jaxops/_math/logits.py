@@ -1,23 +1,24 @@
-"""What happens to logits before their softmax: a mask, a cap and a temperature."""
+"""Logits under a mask of classes, a cap and a temperature."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.arrays import cast, widened, working_dtype
-from jaxops._core.types import Function
 from jaxops._math import hyperbolic
 from jaxops._math.classes import Classes
 from jaxops._math.hints import stored
+from jaxops._math.products import cleared
+from jaxops._math.softmax import existing
 
 
-def capped(z: Array, softcap: Any) -> Array:
-    """`softcap * tanh(z / softcap)`, except that `-inf` stays."""
+def capped(z: Array, softcap: Array) -> Array:
+    """Returns `softcap * tanh(z / softcap)`, except that `-inf` stays."""
     infinite = jnp.isinf(z)
     unit = jnp.where(infinite, 0, z) / softcap
     # Under a huge cap the quotient underflows. Well before that, the cap changes nothing.
@@ -27,71 +28,64 @@ def capped(z: Array, softcap: Any) -> Array:
 
 
 class Adjustment(NamedTuple):
-    """None is off.
+    """What happens to logits before a loss reads them, in this order. None is off."""
 
-    `masked` flags the rows that do not count. A NaN there becomes `-inf`, since a cotangent of 0
-    would not hide it. It is None in a fused head, and without a backward pass.
-    """
+    where: Array | None = None
+    softcap: Array | None = None
+    temperature: Array | None = None
 
-    softcap: Any
-    temperature: Any
-    where: Any
-
-    def __call__(self, logits: Array, masked: Array | None) -> Array:
-        z = self.existing(logits)
-        z = z if masked is None else jnp.where(masked & jnp.isnan(z), -jnp.inf, z)
+    def __call__(self, raw: Array, masked: Array | None) -> Array:
+        z = existing(raw, self.where)
+        z = z if masked is None else cleared(z, masked, jnp.isnan(z), -jnp.inf)
         z = z if self.softcap is None else capped(z, self.softcap)
         if self.temperature is None:
             return z
         finite = jnp.isfinite(z)  # So that 0 times inf does not reach the temperature's gradient.
         return jnp.where(finite, jnp.where(finite, z, 0) * (1 / self.temperature), z)
 
-    def existing(self, logits: Array) -> Array:
-        z = widened(logits)
-        return z if self.where is None else jnp.where(self.where, z, -jnp.inf)
 
-    def entries(
-        self, logits: Array, labels: Array, masked: Array | None, classes: Classes
-    ) -> Array:
-        picked = classes.pick(logits if self.where is None else self.existing(logits), labels)
-        return stored(self._replace(where=None)(picked, masked))
+@dataclasses.dataclass(frozen=True)
+class Logits:
+    """Rows of logits, as a loss reads them: adjusted, and in the working dtype."""
 
-    def peak(self, logits: Array, masked: Array | None, classes: Classes) -> Array:
-        """The largest adjusted logit. An adjustment keeps the order, so it can come last."""
-        z = (
-            cast(logits, working_dtype(logits.dtype))
-            if self.where is None
-            else self.existing(logits)
+    raw: Array
+    adjustment: Adjustment
+    classes: Classes
+    indices: Array  # The number of each class that is present. It broadcasts to the rows.
+    masked: Array | None = None  # Rows in which a NaN counts as `-inf`.
+    differentiated: bool = True
+
+    @functools.cached_property
+    def values(self) -> Array:
+        return self.adjustment(self.raw, self.masked)
+
+    @property
+    def unscaled(self) -> Array:
+        """The logits before cap and temperature, which are in the same order as `values`."""
+        return existing(self.raw, self.adjustment.where)
+
+    def at(self, labels: Array) -> Array:
+        """Returns each row's labelled entry."""
+        picked = self.classes.pick(
+            self.raw if self.adjustment.where is None else self.unscaled, labels
         )
-        peak = cast(classes.peak(z), logits.dtype)
-        if masked is not None:  # No entry may exceed the peak.
-            peak = jnp.where(masked & jnp.isnan(peak), jnp.inf, peak)
-        return lax.stop_gradient(self._replace(where=None)(peak, None))
+        return stored(self.adjustment._replace(where=None)(picked, self.masked))
 
-    def with_pullback(self, logits: Array, masked: Array | None) -> tuple[Array, Function]:
-        """The pullback returns the unrounded cotangent of the logits, and that of `self`."""
+    def peak(self) -> Array:
+        """Returns each row's largest entry, as a constant."""
+        wide = cast(self.raw, working_dtype(self.raw.dtype))
+        z = wide if self.adjustment.where is None else self.unscaled
+        peak = cast(self.classes.peak(z), self.raw.dtype)
+        if self.masked is not None:  # No entry may exceed the peak.
+            peak = cleared(peak, self.masked, jnp.isnan(peak), jnp.inf)
+        return lax.stop_gradient(self.adjustment._replace(where=None)(peak, None))
 
-        def adjust(z: Array, softcap: Any, temperature: Any) -> Array:
-            return Adjustment(softcap, temperature, self.where)(z, masked)
+    def pull(self, d_values: Array) -> tuple[Array, Adjustment]:
+        """Returns the unrounded cotangent of `raw`, and that of the adjustment."""
+        where, *scalars = self.adjustment
 
-        z, pull = jax.vjp(adjust, widened(logits), self.softcap, self.temperature)
+        def adjust(z: Array, *scalars: Array | None) -> Array:
+            return Adjustment(where, *scalars)(z, self.masked)
 
-        def pullback(d_z: Array) -> tuple[Array, "Adjustment"]:
-            d_logits, d_softcap, d_temperature = pull(d_z)
-            return d_logits, Adjustment(d_softcap, d_temperature, None)
-
-        return z, pullback
-
-
-def spoilt(logits: Sequence[Array], masked: Array | None, classes: Classes) -> Array | None:
-    """The masked rows that held a NaN. They have no loss to be their weight's gradient.
-
-    The compiler drops this search unless that gradient is wanted.
-    """
-    if masked is None:
-        return None
-    return masked & classes.any(functools.reduce(jnp.logical_or, map(jnp.isnan, logits)))
-
-
-def frozen_where(flags: Array | None, x: Array) -> Array:
-    return x if flags is None else jnp.where(flags, lax.stop_gradient(x), x)
+        d_raw, *d_scalars = jax.vjp(adjust, widened(self.raw), *scalars)[1](d_values)
+        return d_raw, Adjustment(None, *d_scalars)

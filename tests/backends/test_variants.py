@@ -41,7 +41,7 @@ CALLER_OF = {name: BY_NAME[label] for label, names in CALLERS.items() for name i
 HEADS = dict.fromkeys(["take_part", "put_part"], ((64, 8, 4096), "bfloat16", {"chunk_size": 16}))
 HEADS["in_order"] = (8, 4, 8), "float32", {"optimize": "speed"}
 HEADS["sweep_tokens"] = (1024, 2, 2**16), "float32", {}
-HEADS["sweep_vocabulary"] = (8, 2, 5120), "float32", {}
+HEADS["sweep_classes"] = (8, 2, 5120), "float32", {}
 
 
 def program_that_calls(name):

@@ -31,4 +31,4 @@ def test_groups_keep_within_the_chunk_and_merge_back(shape, devices, most):
     grouping = Grouping.of(shape, devices, most)
     assert np.prod(grouping.groups) <= most
     x = np.arange(2 * np.prod(shape, dtype=int)).reshape(*shape, 2)
-    assert_array_equal(quick_jit(lambda x: grouping.merge(grouping.split(x)))(x), x)
+    assert_array_equal(quick_jit(lambda x: grouping.merge(grouping.split(x, -2), -2))(x), x)

@@ -8,44 +8,48 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxops._heads.engine import fused
-from jaxops._heads.linear import Head
-from jaxops._heads.objective import Given, Summary, on_logits
-from jaxops._heads.options import check_options
+from jaxops._heads.objective import Summary
+from jaxops._losses.on_heads import head_loss
+from jaxops._losses.on_logits import OnLogits
+from jaxops._losses.shell import RowLoss
+from jaxops._losses.targets import Targets
+from jaxops._math.classes import Classes
 
 X, KERNEL = np.float32([[1, 2], [3, 4], [5, 6]]), np.float32([[1, 0, 2], [0, 1, 3]])
-FACTORS = np.float32([[1], [2], [3]])
+FACTORS = np.float32([1, 2, 3])
 
 
 @dataclasses.dataclass(frozen=True)
-class ScaledSum:
-    """Each row's sum, times a factor per token that it finds in this `field` of `given`."""
+class ScaledSum(RowLoss):
+    """Each row's sum, times its weight, which it finds in this `field` of `given`."""
 
     field: str
 
-    def summarize(self, logits, given, classes, differentiated):
-        return Summary(classes.sum(logits[0] * getattr(given, self.field)), None, None)
+    def inputs(self, samples, classes, shape):
+        given = super().inputs(samples, classes, shape)
+        return given._replace(weights=jnp.ones_like(given.weights), **{self.field: given.weights})
+
+    def summarize(self, logits, given):
+        return Summary(logits[0].classes.sum(logits[0].values * getattr(given, self.field)))
 
     def pull(self, logits, given, saved, d_terms, d_statistics):
-        d_logits = d_terms * getattr(given, self.field) * jnp.ones_like(logits[0])
-        return (d_logits,), None if given.columns is None else d_terms * logits[0]
-
-    def finish(self, terms, shares):
-        return terms
+        d_values = d_terms * getattr(given, self.field) * jnp.ones_like(logits[0].values)
+        return [d_values], None if given.parameters is None else d_terms * logits[0].values
 
 
-def in_a_head(objective, given):
-    options = check_options([False], None, None, None, 2)
-    return fused(objective, (Head(X, KERNEL, None),), given, options, True)[0]
+def in_a_head(objective, factors):
+    options = {"reduction": "sum", "sample_weights": factors, "chunk_size": 2}
+    return head_loss("sum", objective, X, KERNEL, np.zeros(3, int), **options)
 
 
-def on_whole_logits(objective, given):
-    return on_logits(objective, (X @ KERNEL,), given, 1).sum()
+def on_whole_logits(objective, factors):
+    loss = OnLogits("sum", "sum", Classes((1,)), objective)
+    return loss((X @ KERNEL,), Targets(sample_weights=factors))
 
 
 @pytest.mark.parametrize("run", [in_a_head, on_whole_logits])
 def test_a_float_per_token_gets_its_gradient_or_an_error(run):
-    gradient = jax.grad(lambda f: run(ScaledSum("columns"), Given(None, f, None)))(FACTORS)
-    assert_allclose(gradient, (X @ KERNEL).sum(1, keepdims=True))
+    gradient = jax.grad(lambda f: run(ScaledSum("parameters"), f))(FACTORS)
+    assert_allclose(gradient, (X @ KERNEL).sum(1))
     with pytest.raises(TypeError, match=r"given\.tokens"):
-        jax.grad(lambda f: run(ScaledSum("tokens"), Given(f, None, None)))(FACTORS)
+        jax.grad(lambda f: run(ScaledSum("tokens"), f))(FACTORS)

@@ -10,7 +10,6 @@ from jax import lax
 import jaxops
 from catalog import peers
 from catalog.residuals import saved_bytes
-from jaxops._heads import engine
 from tests.platforms import cpu_only
 
 pytestmark = cpu_only
@@ -159,11 +158,11 @@ LARGE, FEW_TOKENS, SMALL = (8192, 1024, 32768), (512, 1024, 32768), (4096, 4096,
         ("recompute", (2**17, 1024, 32768), "bfloat16", {"reduction": "none"}),
     ],
 )
-def test_the_choice_of_plan(plan, sizes, dtype, options, monkeypatch):
+def test_the_choice_of_plan(plan, sizes, dtype, options, caplog):
     """`wanted` names the arguments to differentiate."""
-    chosen, choose, options = [], engine.choose_plan, dict(options)
-    monkeypatch.setattr(engine, "choose_plan", lambda *a: chosen.append(choose(*a)) or chosen[-1])
+    caplog.set_level("DEBUG", "jaxops")
+    options = dict(options)
     wanted = options.pop("wanted", (0, 1))
     step = jax.grad(lambda *a: jaxops.linear_cross_entropy(*a, **options).sum(), wanted)
     jax.eval_shape(step, *head_arrays(*sizes, dtype))
-    assert chosen[-1] == plan
+    assert f"takes the plan {plan!r}, because " in caplog.text

@@ -1,4 +1,4 @@
-"""The fused heads."""
+"""The fused heads: smaller pieces, and sums and slices that copy nothing."""
 
 import functools
 import math
@@ -13,9 +13,22 @@ from jaxops._core.checks import is_floating
 from jaxops._core.chunks import Chunk, put_part, take_part, walk_chunks
 from jaxops._core.sharding import visible_devices
 from jaxops._core.types import Function
+from jaxops._heads.backward import sweep_classes
+from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import add_outer_products
+from jaxops._heads.plans import Plan
 
 _BLOCK = 2**19
+
+
+def _tokens_per_chunk(plan: Plan, hidden: int, classes: int, heads: int) -> int:
+    return max(2**24 // (max(classes, 2 * hidden) * heads), 256, min(hidden // 4, 1024))
+
+
+sweep_tokens.variant("cpu")(
+    functools.partial(sweep_tokens.plain, tokens_per_chunk=_tokens_per_chunk)
+)
+sweep_classes.variant("cpu")(functools.partial(sweep_classes.plain, least_classes=512))
 
 
 @add_outer_products.variant("cpu")
