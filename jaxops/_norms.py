@@ -1,7 +1,7 @@
 """RMS, layer and group normalisation. The backward pass keeps `x` and a few numbers per row."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from jaxops._core.checks import (
 )
 from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.sharding import with_auto_axes
-from jaxops._core.types import Axes, Input
+from jaxops._core.types import Axes, Input, Real, Shape, Tree
 from jaxops._math.moments import Span, measure_rows, standardized_sum
 
 
@@ -38,9 +38,14 @@ class Layout(NamedTuple):
 
 
 def _normalize_rows(
-    x: Array, scale: Any, bias: Any, epsilon: Array, layout: Layout, dtype: Any
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    epsilon: Array,
+    layout: Layout,
+    dtype: np.dtype,
 ) -> Array:
-    """With `u` the standardised row, `s` its spread and `h = scale * dy`:
+    """Normalises `x`. With `u` the standardised row, `s` its spread and `h = scale * dy`:
 
     dx = (h - mean(h) - u * mean(h * u)) / s, where RMS has no `mean(h)`.
     """
@@ -51,13 +56,15 @@ def _normalize_rows(
     )
     shared = tuple(axis for axis in constant if axis in span.axes)
 
-    def forward(_: Any, x: Array, scale: Any, bias: Any, epsilon: Array) -> tuple[Array, Any]:
+    def forward(
+        _: Tree, x: Array, scale: Array | None, bias: Array | None, epsilon: Array
+    ) -> tuple[Array, Tree]:
         rows = measure_rows(x, epsilon, span=span, centre=centre)
         y = span.spread(rows, x)(cast(x, wide))
         y = y if scale is None else y * scale
         return cast(y if bias is None else y + bias, dtype), (x, scale, rows)
 
-    def backward(_: Any, saved: Any, cotangent: Array) -> tuple[Any, ...]:
+    def backward(_: Tree, saved: Tree, cotangent: Array) -> tuple[Array, ...]:
         x, scale, rows = saved
         standardize, z, g = span.spread(rows, x), cast(x, wide), cast(cotangent, wide)
         g_sums, products = row_sum(g, shared), row_sum(g * standardize.deviation(z), shared)
@@ -76,12 +83,20 @@ def _normalize_rows(
 
 @always_jit("layout", "dtype")
 def normalize(
-    x: Array, scale: Any, bias: Any, epsilon: Any, offset: Any, layout: Layout, dtype: Any = None
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    epsilon: Real,
+    offset: Array | None,
+    layout: Layout,
+    dtype: np.dtype | None = None,
 ) -> Array:
-    """For checked arguments. `scale` and `bias` have the rank of `x`."""
+    """Applies a norm to checked arguments. `scale` and `bias` have the rank of `x`."""
 
-    def run(x: Array, scale: Any, bias: Any, epsilon: Array, offset: Any) -> Array:
-        wide = working_dtype(x.dtype, dtype)
+    def run(
+        x: Array, scale: Array | None, bias: Array | None, epsilon: Array, offset: Array | None
+    ) -> Array:
+        wide = working_dtype(x.dtype, dtype or x.dtype)
         scale, bias, epsilon, offset = jax.tree.map(
             lambda a: cast(a, wide), (scale, bias, epsilon, offset)
         )
@@ -96,17 +111,17 @@ def normalize(
     return keep_weak(y, x) if dtype is None else y
 
 
-def check_epsilon(epsilon: Any) -> Any:
+def check_epsilon(epsilon: Input) -> Real:
     return as_scalar("epsilon", epsilon, NONNEGATIVE)
 
 
-def check_offset(scale_offset: Any) -> Any:
+def check_offset(scale_offset: Input) -> Real | None:
     offset = as_scalar("scale_offset", scale_offset, FINITE)
     return None if type(offset) is float and offset == 0 else offset
 
 
-def group_layout(shape: tuple[int, ...], num_groups: Any, axes: Sequence[int]) -> Layout:
-    """`axes` are those to reduce besides the last."""
+def group_layout(shape: Shape, num_groups: int, axes: Sequence[int]) -> Layout:
+    """Checks the groups of a group norm. `axes` are those to reduce besides the last."""
     groups = as_int("num_groups", num_groups)
     if groups < 1 or shape[-1] % groups:
         raise ValueError(
@@ -116,8 +131,8 @@ def group_layout(shape: tuple[int, ...], num_groups: Any, axes: Sequence[int]) -
     return Layout(Span(tuple(axes), groups), centre=True)
 
 
-def _along(name: str, parameter: Any, shape: tuple[int, ...], axes: Axes) -> Any:
-    """A parameter with the shape of `axes`, in the rank of `x`."""
+def _along(name: str, parameter: Input | None, shape: Shape, axes: Axes) -> Array | None:
+    """Checks that a parameter has the shape of `axes`, and gives it the rank of `x`."""
     if parameter is None:
         return None
     parameter, expected = as_real(name, parameter), tuple(shape[axis] for axis in axes)
@@ -130,7 +145,9 @@ def _along(name: str, parameter: Any, shape: tuple[int, ...], axes: Axes) -> Any
     return lax.expand_dims(in_order, [axis for axis in range(len(shape)) if axis not in axes])
 
 
-def _check(x: Any, axis: Any, **parameters: Any) -> tuple[Any, Axes, list[Any]]:
+def _check(
+    x: Input, axis: int | Sequence[int], **parameters: Input | None
+) -> tuple[Real, Axes, list[Array | None]]:
     x = as_real("x", x)
     axes = as_axes("axis", axis, len(shape_of(x)))
     return x, axes, [_along(name, value, shape_of(x), axes) for name, value in parameters.items()]
@@ -157,6 +174,12 @@ def rms_norm(
         epsilon: At least 0. It gets a gradient.
         scale_offset: Added to `scale` in float32. Gemma's is 1.
         axis: An axis, or a tuple of axes.
+
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    References:
+        Zhang and Sennrich, arXiv:1910.07467.
 
     Example:
         >>> print(jaxops.rms_norm(jnp.array([3e25, -4e25])))
@@ -186,6 +209,12 @@ def layer_norm(
     Args:
         bias: In the shape of the normalised axes, or None.
 
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    References:
+        Ba et al., arXiv:1607.06450.
+
     Example:
         >>> print(jaxops.layer_norm(jnp.array([30000.0, 30001.0, 30003.0]), epsilon=1e-5))
         [-1.069  -0.2673  1.3363]
@@ -202,7 +231,10 @@ def group_norm(
     *,
     epsilon: Input = 1e-6,
 ) -> Array:
-    r"""`layer_norm` within each group of channels, over all axes but the first.
+    r"""Standardises each group of channels, over all axes but the first.
+
+    $$y = \frac{x - \text{mean}_g(x)}{\sqrt{\text{var}_g(x) + \epsilon}} \, \text{scale}
+    + \text{bias}$$
 
     Args:
         x: Of shape `[batch, ..., channels]`. The channels come last, as in Flax.
@@ -210,6 +242,12 @@ def group_norm(
         scale: One per channel, or None.
         bias: One per channel, or None.
         epsilon: At least 0. It gets a gradient.
+
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    References:
+        Wu and He, arXiv:1803.08494.
 
     Example:
         >>> print(jaxops.group_norm(jnp.array([[1.0, 3.0, 10.0, 30.0]]), 2))

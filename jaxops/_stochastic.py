@@ -1,7 +1,7 @@
 """Dropout and its kin. Their backward passes draw the random numbers again from the key."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, Literal, overload
+from typing import Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -29,14 +29,14 @@ from jaxops._core.checks import (
 from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.elementwise import Declared, elementwise
 from jaxops._core.sharding import explicit_sharding
-from jaxops._core.types import Input
+from jaxops._core.types import Axes, Input, Tree
 from jaxops._math.random import GENERATORS, Generator, bernoulli, uniform
 
 _SELU_FLOOR = -SELU_ALPHA * SELU_GAMMA
 
 
-def as_switch(deterministic: Any) -> Any:
-    """A Python bool where `deterministic` is concrete, else a traced boolean scalar."""
+def as_switch(deterministic: Input) -> bool | Array:
+    """Checks `deterministic`. It becomes a Python bool if concrete, else a boolean scalar."""
     if type(deterministic) is bool:
         return deterministic
     switch = as_array("deterministic", deterministic)
@@ -49,7 +49,7 @@ def as_switch(deterministic: Any) -> Any:
     return switch.astype(bool) if known is None else bool(known)
 
 
-def needs_key(deterministic: Any, rate: Any) -> bool:
+def needs_key(deterministic: Input, rate: Input) -> bool:
     if as_switch(deterministic) is True:
         return False
     known = rate if type(rate) is float else concrete(as_real("rate", rate))
@@ -63,11 +63,11 @@ def _drop(
     rate: Array,
     keep: Array | None,
     deterministic: Array | None,
-    shared: tuple[int, ...],
+    shared: Axes,
     generator: Generator,
     normalizing: bool,
     return_mask: bool,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     x = jnp.asarray(x)
     dtype, wide, default_float = x.dtype, working_dtype(x.dtype), jnp.result_type(float)
     rate = lax.stop_gradient(cast(rate, default_float))
@@ -90,12 +90,14 @@ def _drop(
         shape = tuple(1 if axis is None else like.shape[axis] for axis in axes)
         return bernoulli(key, keep, shape, explicit_sharding(like, axes), generator)
 
-    def forward(_: Any, x: Array, key: Array | None, keep: Array, affine: Any) -> tuple[Array, Any]:
+    def forward(
+        _: Tree, x: Array, key: Array | None, keep: Array, affine: Tree
+    ) -> tuple[Array, Tree]:
         scale, shift, fill = affine
         kept = cast(x, wide) * scale + shift if normalizing else cast(x, wide) * scale
         return cast(jnp.where(draw(x, key, keep), kept, fill), dtype), (key, keep, scale)
 
-    def backward(_: Any, saved: Any, cotangent: Array) -> tuple[Any, ...]:
+    def backward(_: Tree, saved: Tree, cotangent: Array) -> Tree:
         key, keep, scale = saved
         passes = draw(cotangent, key, keep) | jnp.isnan(scale)
         return jnp.where(passes, cast(cotangent, wide) * scale, 0), None, None, [None] * 3
@@ -106,15 +108,15 @@ def _drop(
 
 
 def _dropout(
-    x: Any,
-    key: Any,
-    rate: Any,
-    deterministic: Any,
+    x: Input,
+    key: Input | None,
+    rate: Input,
+    deterministic: Input,
     broadcast_dims: Sequence[int],
     return_mask: bool,
     generator: Generator,
     normalizing: bool,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     x = as_real("x", x)
     rate = as_scalar("rate", rate, UNIT_INTERVAL)
     deterministic = as_switch(deterministic)
@@ -134,16 +136,20 @@ def _dropout(
     return _drop(x, key, rate, keep, switch, shared, generator, normalizing, return_mask)
 
 
+class _Keywords(TypedDict, total=False):
+    deterministic: Input
+    broadcast_dims: Sequence[int]
+    generator: Generator
+
+
 @overload
 def dropout(
     x: Input,
     key: Input | None = None,
     rate: Input = 0.5,
     *,
-    deterministic: Input = False,
-    broadcast_dims: Sequence[int] = (),
     return_mask: Literal[False] = False,
-    generator: Generator = "jax",
+    **keywords: Unpack[_Keywords],
 ) -> Array: ...
 @overload
 def dropout(
@@ -151,10 +157,8 @@ def dropout(
     key: Input | None = None,
     rate: Input = 0.5,
     *,
-    deterministic: Input = False,
-    broadcast_dims: Sequence[int] = (),
     return_mask: Literal[True],
-    generator: Generator = "jax",
+    **keywords: Unpack[_Keywords],
 ) -> tuple[Array, Array]: ...
 @overload
 def dropout(
@@ -162,10 +166,8 @@ def dropout(
     key: Input | None = None,
     rate: Input = 0.5,
     *,
-    deterministic: Input = False,
-    broadcast_dims: Sequence[int] = (),
     return_mask: bool,
-    generator: Generator = "jax",
+    **keywords: Unpack[_Keywords],
 ) -> Array | tuple[Array, Array]: ...
 def dropout(
     x: Input,
@@ -198,6 +200,12 @@ def dropout(
             does. "fast" is cheaper, and as deterministic and independent of sharding, but its
             masks are promised only within one version of jaxops.
 
+    Returns:
+        An array with the shape and dtype of `x`, or that and the mask.
+
+    References:
+        Hinton et al., arXiv:1207.0580.
+
     Example:
         >>> print(jaxops.dropout(jnp.ones(6), jax.random.key(0), 0.5))
         [0. 0. 2. 2. 0. 2.]
@@ -211,10 +219,8 @@ def alpha_dropout(
     key: Input | None = None,
     rate: Input = 0.5,
     *,
-    deterministic: Input = False,
-    broadcast_dims: Sequence[int] = (),
     return_mask: Literal[False] = False,
-    generator: Generator = "jax",
+    **keywords: Unpack[_Keywords],
 ) -> Array: ...
 @overload
 def alpha_dropout(
@@ -222,10 +228,8 @@ def alpha_dropout(
     key: Input | None = None,
     rate: Input = 0.5,
     *,
-    deterministic: Input = False,
-    broadcast_dims: Sequence[int] = (),
     return_mask: Literal[True],
-    generator: Generator = "jax",
+    **keywords: Unpack[_Keywords],
 ) -> tuple[Array, Array]: ...
 @overload
 def alpha_dropout(
@@ -233,10 +237,8 @@ def alpha_dropout(
     key: Input | None = None,
     rate: Input = 0.5,
     *,
-    deterministic: Input = False,
-    broadcast_dims: Sequence[int] = (),
     return_mask: bool,
-    generator: Generator = "jax",
+    **keywords: Unpack[_Keywords],
 ) -> Array | tuple[Array, Array]: ...
 def alpha_dropout(
     x: Input,
@@ -256,6 +258,12 @@ def alpha_dropout(
     Here `p` is the rate, `m` the mask and `c = -1.7581` the value of `selu` at `-inf`. A dropped
     element's gradient is exactly 0, and a rate of 1 gives zeros. The arguments and the masks are
     those of `dropout`; masks of the generator "fast" are promised only within one jaxops version.
+
+    Returns:
+        An array with the shape and dtype of `x`, or that and the mask.
+
+    References:
+        Klambauer et al., arXiv:1706.02515.
 
     Example:
         >>> print(jaxops.alpha_dropout(jnp.ones(4), jax.random.key(0), 0.5))
@@ -308,6 +316,12 @@ def rrelu(
         lower: The least slope, finite. It gets a gradient.
         upper: The greatest slope, finite and at least `lower`. It gets a gradient.
         deterministic: True takes the mean of the bounds for every slope. It may be traced.
+
+    Returns:
+        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
+
+    References:
+        Xu et al., arXiv:1505.00853.
 
     Example:
         >>> print(jaxops.rrelu(jnp.array([-1.0, 2.0]), None, 0.1, 0.3, deterministic=True))

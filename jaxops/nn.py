@@ -27,19 +27,19 @@ from jaxops._core.types import Input as _Input
 
 @_defaults_compiled_in
 def softplus(x: _Input) -> _jax.Array:
-    """`jaxops.softplus` with no threshold."""
+    """Applies `jaxops.softplus` with no threshold."""
     return _smooth.softplus(x, 1.0, _math.inf)
 
 
 @_defaults_compiled_in
 def leaky_relu(x: _Input, negative_slope: _Input = 0.01) -> _jax.Array:
-    """`jaxops.leaky_relu`."""
+    """Applies `jaxops.leaky_relu`."""
     return _rectifiers.leaky_relu(x, negative_slope=negative_slope)
 
 
 @_defaults_compiled_in
 def hard_sigmoid(x: _Input) -> _jax.Array:
-    """`jaxops.hard_sigmoid` with a slope of 1/6."""
+    """Applies `jaxops.hard_sigmoid` with a slope of 1/6."""
     return _piecewise.hard_sigmoid(x, 1 / 6)
 
 
@@ -54,17 +54,17 @@ def _keeps_integers(
 
 
 def relu(x: _Input) -> _jax.Array:
-    """`jaxops.relu`. Integers stay integers."""
+    """Applies `jaxops.relu`. Integers stay integers."""
     return _keeps_integers("relu", _rectifiers.relu, x)
 
 
 def hard_tanh(x: _Input) -> _jax.Array:
-    """`jaxops.hard_tanh` between -1 and 1. Integers stay integers."""
+    """Applies `jaxops.hard_tanh` between -1 and 1. Integers stay integers."""
     return _keeps_integers("hard_tanh", _piecewise.hard_tanh, x)
 
 
 def gelu(x: _Input, approximate: bool = True) -> _jax.Array:
-    """`jaxops.gelu`. Anything but a string may stand for the bool."""
+    """Applies `jaxops.gelu`. Anything but a string may stand for the bool."""
     return _smooth.gelu(x, approximate if isinstance(approximate, str) else bool(approximate))
 
 
@@ -79,7 +79,7 @@ def _with_mask(x: _Input, where: _Input | None) -> tuple[_Input, _Input | None]:
 def softmax(
     x: _Input, axis: int | _Sequence[int] | None = -1, where: _Input | None = None
 ) -> _jax.Array:
-    """`jaxops.softmax`. `x` may broadcast to `where` too."""
+    """Applies `jaxops.softmax`. `x` may broadcast to `where` too."""
     x, where = _with_mask(x, where)
     return _softmax.softmax(x, axis, where)
 
@@ -87,18 +87,18 @@ def softmax(
 def log_softmax(
     x: _Input, axis: int | _Sequence[int] | None = -1, where: _Input | None = None
 ) -> _jax.Array:
-    """`jaxops.log_softmax`. `x` may broadcast to `where` too."""
+    """Applies `jaxops.log_softmax`. `x` may broadcast to `where` too."""
     x, where = _with_mask(x, where)
     return _softmax.log_softmax(x, axis, where)
 
 
 def selu(x: _Input) -> _jax.Array:
-    """`jaxops.selu` with the standard constants."""
+    """Applies `jaxops.selu` with the standard constants."""
     return _rectifiers.selu(x)
 
 
 def silu(x: _Input) -> _jax.Array:
-    """`jaxops.silu` with `alpha=1`."""
+    """Applies `jaxops.silu` with `alpha=1`."""
     return _smooth.silu(x)
 
 

@@ -52,10 +52,14 @@ def markdown(docstring):
     def arguments(found):
         return re.sub(r"^(\w+): ", r"- `\1`: ", textwrap.dedent(found[1]), flags=re.MULTILINE)
 
+    def paragraph(found):
+        return f"**{found[1]}:** {textwrap.dedent(found[2])}"
+
     def example(found):
         return f"```pycon\n{textwrap.dedent(found[1])}```\n"
 
     text = re.sub(r"Args:\n((?: {4}.*\n)+)", arguments, docstring + "\n")
+    text = re.sub(r"(Returns|References):\n((?: {4}.*\n)+)", paragraph, text)
     return re.sub(r"Example:\n((?: {4}.*\n)+)", example, text).strip()
 
 

@@ -40,6 +40,12 @@ def glu(x: Input, axis: int = -1) -> Array:
         x: The halves `a` and `b`, joined along `axis`.
         axis: The axis to halve. Its size must be even.
 
+    Returns:
+        An array with the dtype and shape of `x`, but half as long along `axis`.
+
+    References:
+        Dauphin et al., arXiv:1612.08083.
+
     Example:
         >>> print(jaxops.glu(jnp.array([2.0, 4.0, 0.0, 1.0])))
         [1.     2.9242]
@@ -71,6 +77,12 @@ def swiglu(gate: Input, up: Input, *, alpha: Input = 1.0) -> Array:
         up: The linear input. It broadcasts against `gate`.
         alpha: As in `silu`.
 
+    Returns:
+        An array in the shape to which the arguments broadcast.
+
+    References:
+        Shazeer, arXiv:2002.05202.
+
     Example:
         >>> print(jaxops.swiglu(jnp.array([0.0, 1.0]), jnp.array([5.0, 2.0])))
         [0.     1.4621]
@@ -101,6 +113,12 @@ def geglu(gate: Input, up: Input, *, approximate: bool = True) -> Array:
         gate: The input of the activation.
         up: The linear input. It broadcasts against `gate`.
         approximate: As in `gelu`.
+
+    Returns:
+        An array in the shape to which the arguments broadcast.
+
+    References:
+        Shazeer, arXiv:2002.05202.
 
     Example:
         >>> print(jaxops.geglu(jnp.array([0.0, 1.0]), jnp.array([5.0, 2.0])))

@@ -37,6 +37,9 @@ def hard_sigmoid(x: Input, alpha: Input = 0.2, beta: Input = 0.5) -> Array:
         alpha: The slope: finite, and may be negative. It gets a gradient.
         beta: The offset: finite. It gets a gradient.
 
+    Returns:
+        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
+
     Example:
         >>> print(jaxops.hard_sigmoid(jnp.array([-3.0, 1.0, 3.0])))
         [0.  0.7 1. ]
@@ -58,6 +61,12 @@ def hard_swish(x: Input) -> Array:
     $$y = x \, \frac{\min(\max(x + 3, 0), 6)}{6}$$
 
     The slope is 0 up to and at -3, `x / 3 + 1 / 2` in between, and 1 from 3 on. `-inf` gives 0.
+
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    References:
+        Howard et al., arXiv:1905.02244.
 
     Example:
         >>> print(jaxops.hard_swish(jnp.array([-4.0, 1.0, 4.0])))
@@ -90,6 +99,9 @@ def hard_tanh(x: Input, *, min_val: Input = -1.0, max_val: Input = 1.0) -> Array
         min_val: The lower bound, which may be infinite. It gets a gradient.
         max_val: The upper bound, likewise.
 
+    Returns:
+        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
+
     Example:
         >>> print(jaxops.hard_tanh(jnp.array([-2.0, 0.5, 2.0])))
         [-1.   0.5  1. ]
@@ -118,6 +130,9 @@ def shrink(x: Input, lambd: Input = 0.5, bias: Input = 0.0) -> Array:
         lambd: The switch point. Its gradient is 0.
         bias: Finite. It gets a gradient.
 
+    Returns:
+        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
+
     Example:
         >>> print(jaxops.shrink(jnp.array([-2.0, 0.5, 2.0]), 1.0, 0.25))
         [-1.75  0.    1.75]
@@ -141,6 +156,9 @@ def hard_shrink(x: Input, lambd: Input = 0.5) -> Array:
     Args:
         x: The input, of any shape.
         lambd: The switch point. Its gradient is 0.
+
+    Returns:
+        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
 
     Example:
         >>> print(jaxops.hard_shrink(jnp.array([-2.0, 0.5, 2.0])))
@@ -166,6 +184,9 @@ def soft_shrink(x: Input, lambd: Input = 0.5) -> Array:
     Args:
         x: The input, of any shape.
         lambd: Finite and at least 0. It gets a gradient.
+
+    Returns:
+        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
 
     Example:
         >>> print(jaxops.soft_shrink(jnp.array([-2.0, 0.5, 2.0])))

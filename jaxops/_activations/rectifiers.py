@@ -30,6 +30,12 @@ def relu(x: Input) -> Array:
 
     The slope is 1 where `x > 0` and 0 elsewhere, at 0 too. NaN gives NaN.
 
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    References:
+        Nair and Hinton, "Rectified Linear Units Improve Restricted Boltzmann Machines", 2010.
+
     Example:
         >>> print(jaxops.relu(jnp.array([-1.0, 0.0, 2.0])))
         [0. 0. 2.]
@@ -48,6 +54,12 @@ def relu6(x: Input) -> Array:
     $$y = \min(\max(x, 0), 6)$$
 
     The slope is 1 strictly between 0 and 6, and 0 elsewhere, at both kinks too.
+
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    References:
+        Krizhevsky, "Convolutional Deep Belief Networks on CIFAR-10", 2010.
 
     Example:
         >>> print(jaxops.relu6(jnp.array([-1.0, 2.0, 7.0])))
@@ -89,6 +101,12 @@ def leaky_relu(
         alpha: Any finite slope: zero, negative or above 1. It gets a gradient.
         negative_slope: The name that `jax.nn` and PyTorch use for `alpha`. Give only one.
 
+    Returns:
+        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
+
+    References:
+        Maas et al., "Rectifier Nonlinearities Improve Neural Network Acoustic Models", 2013.
+
     Example:
         >>> print(jaxops.leaky_relu(jnp.array([-2.0, 0.0, 3.0]), 0.1))
         [-0.2  0.   3. ]
@@ -119,6 +137,12 @@ def elu(x: Input, alpha: Input = 1.0) -> Array:
         x: The input, of any shape.
         alpha: Finite; the value at `-inf` is `-alpha`. It gets a gradient.
 
+    Returns:
+        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
+
+    References:
+        Clevert et al., arXiv:1511.07289.
+
     Example:
         >>> print(jaxops.elu(jnp.array([-jnp.inf, -1.0, 2.0])))
         [-1.     -0.6321  2.    ]
@@ -144,6 +168,12 @@ def selu(x: Input, *, alpha: Input = SELU_ALPHA, gamma: Input = SELU_GAMMA) -> A
         x: The input, of any shape.
         alpha: Finite. It gets a gradient.
         gamma: Finite. It gets a gradient.
+
+    Returns:
+        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
+
+    References:
+        Klambauer et al., arXiv:1706.02515.
 
     Example:
         >>> print(jaxops.selu(jnp.array([-1.0, 1.0])))
@@ -190,6 +220,12 @@ def celu(x: Input, alpha: Input = 1.0) -> Array:
         x: The input, of any shape.
         alpha: Finite and not 0. It gets a gradient.
 
+    Returns:
+        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
+
+    References:
+        Barron, arXiv:1704.07483.
+
     Example:
         >>> print(jaxops.celu(jnp.array([-1.0, 2.0]), 2.0))
         [-0.7869  2.    ]
@@ -215,6 +251,9 @@ def threshold(x: Input, threshold: Input = 1.0, value: Input = 0.0) -> Array:
         x: The input, of any shape.
         threshold: The switch point. Its gradient is 0.
         value: The replacement. It gets a gradient.
+
+    Returns:
+        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
 
     Example:
         >>> print(jaxops.threshold(jnp.array([0.5, 1.0, 1.5])))

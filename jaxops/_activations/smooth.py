@@ -41,6 +41,13 @@ def softplus(x: Input, beta: Input = 1.0, threshold: Input = 20.0) -> Array:
         beta: The sharpness: finite and not 0, and may be negative. It gets a gradient.
         threshold: Where the function turns linear; `inf` for never. Its gradient is 0.
 
+    Returns:
+        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
+
+    References:
+        Dugas et al., "Incorporating Second-Order Functional Knowledge for Better Option Pricing",
+        2000.
+
     Example:
         >>> print(jaxops.softplus(jnp.array([-1.0, 0.0, 30.0])))
         [ 0.3133  0.6931 30.    ]
@@ -60,6 +67,9 @@ def sigmoid(x: Input) -> Array:
     $$\sigma(x) = \frac{1}{1 + e^{-x}} \qquad \sigma'(x) = \sigma(x) \, \sigma(-x)$$
 
     The slope comes from `x`, not from the rounded result, so it is accurate in both tails.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Example:
         >>> print(f"{jax.grad(jaxops.sigmoid)(20.0):.4e}")
@@ -82,6 +92,9 @@ def log_sigmoid(x: Input) -> Array:
 
     It tends to `x` on the left and to 0 on the right, with full relative accuracy.
 
+    Returns:
+        An array with the shape and dtype of `x`.
+
     Example:
         >>> print(jaxops.log_sigmoid(jnp.array([-200.0, 0.0])))
         [-200.       -0.6931]
@@ -100,6 +113,9 @@ def tanh(x: Input) -> Array:
     $$y = \tanh x \qquad \frac{dy}{dx} = \frac{1}{\cosh^2 x}$$
 
     The slope stays accurate where the value has rounded to 1 or -1.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Example:
         >>> print(f"{jax.grad(jaxops.tanh)(10.0):.4e}")
@@ -126,6 +142,12 @@ def silu(x: Input, *, alpha: Input = 1.0) -> Array:
     Args:
         x: The input, of any shape.
         alpha: Any finite number. It gets a gradient.
+
+    Returns:
+        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
+
+    References:
+        Elfwing et al., arXiv:1702.03118.
 
     Example:
         >>> print(jaxops.silu(jnp.array([-jnp.inf, -1.0, 1.0])))
@@ -162,6 +184,12 @@ def gelu(x: Input, approximate: bool = True) -> Array:
         approximate: False takes the normal distribution function for `Phi`. True, the default as
             in `jax.nn`, takes `(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`.
 
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    References:
+        Hendrycks and Gimpel, arXiv:1606.08415.
+
     Example:
         >>> print(f"{jaxops.gelu(-5.5, approximate=False):.4e}")
         -1.0444e-07
@@ -191,6 +219,12 @@ def mish(x: Input) -> Array:
 
     Value and slope at `-inf` are 0.
 
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    References:
+        Misra, arXiv:1908.08681.
+
     Example:
         >>> print(jaxops.mish(jnp.array([-1.0, 0.0, 1.0])))
         [-0.3034  0.      0.8651]
@@ -212,6 +246,9 @@ def soft_sign(x: Input) -> Array:
 
     The infinities give 1 and -1, with slope 0.
 
+    Returns:
+        An array with the shape and dtype of `x`.
+
     Example:
         >>> print(jaxops.soft_sign(jnp.array([-jnp.inf, 1.0, 3.0])))
         [-1.    0.5   0.75]
@@ -230,6 +267,9 @@ def tanh_shrink(x: Input) -> Array:
     $$y = x - \tanh x \qquad \frac{dy}{dx} = \tanh^2 x$$
 
     Near 0, where the difference cancels, the result keeps its relative accuracy.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Example:
         >>> print(f"{jaxops.tanh_shrink(1e-3):.4e}")

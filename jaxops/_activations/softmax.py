@@ -1,7 +1,6 @@
 """Softmax and its logarithm. The backward pass keeps one array and two numbers per row."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,7 +17,7 @@ from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import as_axes, as_mask, as_real, check_broadcasts_to, shape_of
 from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.dispatch import Dispatched
-from jaxops._core.types import Axes, Input
+from jaxops._core.types import AnyArray, Axes, Input, Real, Tree
 from jaxops._math.classes import Classes
 from jaxops._math.softmax import (
     Denominator,
@@ -55,13 +54,13 @@ def softmax_backward(
 
 
 def _softmax(x: Array, where: Array | None, axes: Axes) -> Array:
-    def forward(wanted: Any, x: Array, where: Array | None) -> tuple[Array, Any]:
+    def forward(wanted: Tree, x: Array, where: Array | None) -> tuple[Array, Tree]:
         if not wanted[0]:
             return softmax_of_all_rows(x, where, axes=axes), None
         p, denominator = softmax_forward(x, where, axes=axes)
         return p, (p if keeps_result(x) else x, where, denominator)
 
-    def backward(_: Any, saved: Any, cotangent: Array) -> tuple[Array, None]:
+    def backward(_: Tree, saved: Tree, cotangent: Array) -> tuple[Array, None]:
         return softmax_backward(*saved, cotangent, axes=axes), None
 
     return apply_rule(forward, backward, x, where)
@@ -85,11 +84,11 @@ def log_softmax_backward(
 
 
 def _log_softmax(x: Array, where: Array | None, axes: Axes) -> Array:
-    def forward(_: Any, x: Array, where: Array | None) -> tuple[Array, Any]:
+    def forward(_: Tree, x: Array, where: Array | None) -> tuple[Array, Tree]:
         y, normalizer = log_softmax_forward(x, where, axes=axes)
         return y, (x, where, normalizer)
 
-    def backward(_: Any, saved: Any, cotangent: Array) -> tuple[Array, None]:
+    def backward(_: Tree, saved: Tree, cotangent: Array) -> tuple[Array, None]:
         return log_softmax_backward(*saved, cotangent, axes=axes), None
 
     return apply_rule(forward, backward, x, where)
@@ -103,7 +102,9 @@ def _along_axes(x: Array, where: Array | None, axes: Axes, log: bool) -> Array:
         return keep_weak((_log_softmax if log else _softmax)(x, where, axes), x)
 
 
-def _check(x: Any, axis: int | Sequence[int] | None, where: Any) -> tuple[Any, Any, Axes]:
+def _check(
+    x: Input, axis: int | Sequence[int] | None, where: Input | None
+) -> tuple[Real, AnyArray | None, Axes]:
     x = as_real("x", x)
     shape = shape_of(x)
     where = as_mask("where", where)
@@ -125,6 +126,9 @@ def softmax(x: Input, axis: int | Sequence[int] | None = -1, where: Input | None
         x: The logits.
         axis: An axis, a tuple of axes, or None for all.
         where: Booleans that broadcast to `x`. An entry that is False gives 0 and affects nothing.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Example:
         >>> print(jaxops.softmax(jnp.array([[0.0, 1.0], [-jnp.inf, -jnp.inf]])))
@@ -149,6 +153,9 @@ def log_softmax(
         axis: An axis, a tuple of axes, or None for all.
         where: Booleans that broadcast to `x`. An entry that is False gives `-inf` and affects
             nothing.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Example:
         >>> print(f"{jaxops.log_softmax(jnp.array([20.0, 0.0]))[0]:.4e}")

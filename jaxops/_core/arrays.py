@@ -1,39 +1,39 @@
 """Small helpers for dtypes, ranks, rows and bounds."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import compat
 from jaxops._core.types import Axes
 
 
-def working_dtype(*dtypes: Any) -> np.dtype:
-    """The dtype to compute in: float64 if any input is, else float32."""
+def working_dtype(*dtypes: DTypeLike) -> np.dtype:
+    """Returns the dtype to compute in: float64 if any input is, else float32."""
     return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)
 
 
-def cast(x: Any, dtype: Any) -> Array:
+def cast(x: ArrayLike, dtype: DTypeLike) -> Array:
     return lax.convert_element_type(x, dtype)
 
 
 def widened(x: Array) -> Array:
-    """`x` in the working dtype. XLA may skip a producer's rounding in some fusions, so round."""
+    """Converts `x` to the working dtype. It rounds first, as XLA may skip a producer's rounding."""
     z = cast(x, working_dtype(x.dtype))
     return z if z.dtype == x.dtype else lax.reduce_precision(z, 8, jnp.finfo(x.dtype).nmant)
 
 
-def keep_weak(y: Array, *inputs: Any) -> Array:
-    """`y`, weakly typed if all the inputs are."""
+def keep_weak(y: Array, *inputs: ArrayLike) -> Array:
+    """Returns `y`, weakly typed if all the inputs are."""
     return compat.as_weak(y) if all(jax.typeof(x).weak_type for x in inputs) else y
 
 
 def with_rank(x: Array, rank: int) -> Array:
-    """`x` with leading axes of size 1, since the user may have forbidden rank promotion."""
+    """Returns `x` with leading axes of size 1, since the user may have forbidden rank promotion."""
     return x if x.ndim in (0, rank) else lax.expand_dims(x, range(rank - x.ndim))
 
 
@@ -48,19 +48,19 @@ def row_sum(x: Array, axes: Axes) -> Array:
 
 
 def row_peak(x: Array, axes: Axes) -> Array:
-    """The largest entry. Any shift gives the same softmax, so it needs no derivative.
+    """Returns the largest entry, as a constant: any shift gives the same softmax.
 
     It cannot tell whether the row holds a NaN: JAX 0.10 on a CPU skips those in a large array.
     """
     return jnp.max(lax.stop_gradient(x), axes, keepdims=True, initial=-jnp.inf)
 
 
-def at_most(x: Array, bound: Any) -> Array:
-    """`minimum` that keeps a NaN in `x`, in one instruction, with slope 1 at the bound."""
+def at_most(x: Array, bound: ArrayLike) -> Array:
+    """Returns the minimum in one instruction. It keeps a NaN in `x`, and slope 1 at the bound."""
     return jnp.where(x > bound, bound, x)
 
 
-def at_least(x: Array, bound: Any) -> Array:
+def at_least(x: Array, bound: ArrayLike) -> Array:
     return jnp.where(x < bound, bound, x)
 
 
@@ -77,7 +77,7 @@ def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 
 
 def leveller(size: Array) -> Array:
-    """A power of two near `1 / size`, as far as that is safely a normal number. It has no slope."""
+    """Returns a constant power of two near `1 / size`, as far as that is a safe normal number."""
     info = jnp.finfo(size.dtype)
     bound = 2.0 ** (info.maxexp - 8)
     return 1 / jnp.clip(
@@ -90,5 +90,5 @@ def only_where(x: Array, where: Array | None, fill: float) -> Array:
 
 
 def summed_like(x: Array, operand: Array) -> Array:
-    """`x` summed over the axes along which `operand`, of the same rank, was broadcast."""
+    """Returns `x` summed over the axes along which `operand`, of the same rank, was broadcast."""
     return row_sum(x, tuple(axis for axis, size in enumerate(operand.shape) if size == 1))

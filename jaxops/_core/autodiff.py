@@ -8,7 +8,6 @@ transpose. Partial evaluation cannot look inside, so only the rule's own residua
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,17 +20,17 @@ from jaxops._core.arrays import cast, with_rank
 from jaxops._core.checks import is_floating
 from jaxops._core.compiling import is_jit_disabled
 from jaxops._core.opaque import Opaque
-from jaxops._core.primitives import call_primitive, jvp_where_live, transposed
+from jaxops._core.primitives import Dims, call_primitive, jvp_where_live, transposed
 from jaxops._core.settings import with_current_settings
 from jaxops._core.sharding import vary_together, without_reduced_axes
-from jaxops._core.trees import per_leaf, replace
-from jaxops._core.types import Function, Tree
+from jaxops._core.trees import flatten, per_leaf, replace
+from jaxops._core.types import Aval, Function, Tree
 
-Forward = Callable[..., tuple[Any, Any]]
-Backward = Callable[[Any, Any, Any], Any]
+Forward = Callable[..., tuple[Tree, Tree]]
+Backward = Callable[[Tree, Tree, Tree], Tree]
 
 
-def apply_rule(forward: Forward, backward: Backward, *operands: Any) -> Any:
+def apply_rule(forward: Forward, backward: Backward, *operands: Tree) -> Tree:
     """Evaluates an operator on `operands`, which are pytrees of arrays.
 
     Both rules first get `wanted`: the operands with each array replaced by whether it is being
@@ -44,14 +43,13 @@ def apply_rule(forward: Forward, backward: Backward, *operands: Any) -> Any:
             for a part of the result that nothing uses. They have the structure of the operands,
             with None for zero, and may be broadcast or of a wider dtype.
     """
-    tree: Any
-    leaves, tree = jax.tree.flatten(operands)
+    leaves, tree = flatten(operands)
     forward, backward = with_current_settings(forward), with_current_settings(backward)
 
-    def body(*leaves: Array) -> Any:
+    def body(*leaves: Array) -> Tree:
         return forward(tree.unflatten([False] * len(leaves)), *tree.unflatten(leaves))[0]
 
-    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    def jvp(primals: Sequence[Array], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
         flags = [
             is_floating(jax.typeof(primal).dtype) and not isinstance(tangent, SymbolicZero)
             for primal, tangent in zip(primals, tangents, strict=True)
@@ -60,11 +58,11 @@ def apply_rule(forward: Forward, backward: Backward, *operands: Any) -> Any:
         live = [i for i, flag in enumerate(flags) if flag]
         types = [jax.typeof(primal) for primal in primals]
 
-        def fwd(*leaves: Any) -> tuple[Any, Any]:
+        def fwd(*leaves: Tree) -> tuple[Tree, Tree]:
             result, saved = forward(wanted, *tree.unflatten(jnp.asarray(x.value) for x in leaves))
             return result, compat.pack_keys(saved)
 
-        def bwd(saved: Any, cotangent: Any) -> tuple[Array | None, ...]:
+        def bwd(saved: Tree, cotangent: Tree) -> tuple[Array | None, ...]:
             found = backward(wanted, compat.unpack_keys(saved), floats_only(cotangent))
             found = per_leaf(tuple(found), wanted)
             return tuple(
@@ -85,16 +83,16 @@ def apply_rule(forward: Forward, backward: Backward, *operands: Any) -> Any:
     return both_modes(*vary_together(list(map(without_reduced_axes, leaves))))
 
 
-def floats_only(cotangents: Any) -> Any:
-    """The cotangents, with None for symbolic zeros and for those of integers."""
+def floats_only(cotangents: Tree) -> Tree:
+    """Returns the cotangents, with None for symbolic zeros and for those of integers."""
     return jax.tree.map(lambda cotangent: cotangent if _is_live(cotangent) else None, cotangents)
 
 
-def _is_live(cotangent: Any) -> bool:
+def _is_live(cotangent: Tree) -> bool:
     return not isinstance(cotangent, SymbolicZero | ad.Zero) and is_floating(cotangent.dtype)
 
 
-def _reduce_to(aval: Any, cotangent: Array) -> Array:
+def _reduce_to(aval: Aval, cotangent: Array) -> Array:
     """Sums a cotangent over the axes that its operand was broadcast along, then rounds it."""
     if cotangent.shape != aval.shape:
         ones = jnp.ones_like(cotangent)
@@ -106,8 +104,8 @@ def _reduce_to(aval: Any, cotangent: Array) -> Array:
     return cast(cotangent, aval.dtype)
 
 
-def _push_forward(linear: Any, result: Any, tangents: Sequence[Array]) -> Any:
-    """`linear(*tangents)`, for a map that JAX itself can only transpose."""
+def _push_forward(linear: Function, result: Tree, tangents: Sequence[Array]) -> Tree:
+    """Returns `linear(*tangents)`, for a map that JAX itself can only transpose."""
     residuals, linear_tree = jax.tree.flatten(linear)
     results, result_tree = jax.tree.flatten(result)
     floats = [i for i, y in enumerate(results) if is_floating(y.dtype)]
@@ -133,11 +131,11 @@ def _push_forward(linear: Any, result: Any, tangents: Sequence[Array]) -> Any:
     return jax.tree.unflatten(result_tree, replace(zeros, floats, pushed))
 
 
-def _evaluate(*args: Array, push: Any, saved: int, **_: Any) -> list[Array]:
+def _evaluate(*args: Array, push: Function, saved: int, **_: Tree) -> list[Array]:
     return list(push(args[:saved], args[saved:]))
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+def _jvp(primals: Tree, tangents: Tree, **params: Tree) -> Tree:
     return jvp_where_live(functools.partial(_evaluate, **params), primals, tangents)
 
 
@@ -147,7 +145,7 @@ def _in_one_step(*arguments: Tree, f: Function) -> Tree:
     return f(*arguments)
 
 
-def _transpose(cotangents: Any, *args: Any, pull: Any, saved: int, **_: Any) -> list[Any]:
+def _transpose(cotangents: Tree, *args: Tree, pull: Function, saved: int, **_: Tree) -> list[Tree]:
     if not any(map(_is_live, cotangents)):
         return [None] * len(args)
     if is_jit_disabled():
@@ -159,7 +157,9 @@ def _transpose(cotangents: Any, *args: Any, pull: Any, saved: int, **_: Any) -> 
     ]
 
 
-def _batch(args: Any, dims: Any, *, push: Any, pull: Any, saved: int, types: Any) -> Any:
+def _batch(
+    args: Tree, dims: Dims, *, push: Function, pull: Function, saved: int, types: Sequence[Aval]
+) -> Tree:
     residuals = tuple(args[:saved])
     tangents = jax.vmap(lambda *args: args[saved:], tuple(dims))(*args)  # All batched, on axis 0.
     push, pull = (jax.vmap(f, (tuple(dims[:saved]), 0)) for f in (push, pull))

@@ -10,6 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops._core.types import Axes, Shape
 
 
 class Domain(NamedTuple):
@@ -29,12 +32,12 @@ UNIT_INTERVAL = Domain("in [0, 1]", lambda v: (v >= 0) & (v <= 1))
 
 
 @functools.cache
-def is_floating(dtype: Any) -> bool:
+def is_floating(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
 def as_array(name: str, value: Any) -> Any:
-    """Something with a shape and a dtype that `jit` accepts. Host data stays on the host."""
+    """Returns something with a shape and a dtype that `jit` accepts. Host data stays there."""
     if isinstance(value, Array | np.ndarray | np.generic):
         return value
     if isinstance(value, bool | int | float):
@@ -52,7 +55,7 @@ def as_array(name: str, value: Any) -> Any:
 
 
 def as_real(name: str, value: Any) -> Any:
-    """A Python float or an array of floats. Integers and booleans become float32."""
+    """Returns a Python float or an array of floats. Integers and booleans become float32."""
     if type(value) is float:
         return value
     array = as_array(name, value)
@@ -63,8 +66,8 @@ def as_real(name: str, value: Any) -> Any:
     raise TypeError(f"`{name}` must hold floats, integers or booleans, got dtype {array.dtype}.")
 
 
-def concrete(value: Any) -> np.ndarray | None:
-    """`value` on the host, or None if it is traced or partly held by another process."""
+def concrete(value: object) -> np.ndarray | None:
+    """Returns `value` on the host, or None if it is traced or partly held by another process."""
     if isinstance(value, jax.core.Tracer):
         return None
     if isinstance(value, Array) and not (value.is_fully_addressable or value.is_fully_replicated):
@@ -73,7 +76,7 @@ def concrete(value: Any) -> np.ndarray | None:
 
 
 def as_parameter(name: str, value: Any, domain: Domain) -> Any:
-    """Like `as_real`, and in `domain` if concrete. A Python integer keeps its full precision."""
+    """Checks a real parameter, and its `domain` if it is concrete. An `int` loses no precision."""
     if type(value) is float or type(value) is int:
         if domain.contains(value):
             return float(value)
@@ -93,13 +96,13 @@ def as_scalar(name: str, value: Any, domain: Domain) -> Any:
     return value
 
 
-def nan_unless(valid: Any, dtype: Any) -> Array:
-    """1 where `valid` and NaN elsewhere. As a factor it marks values and gradients alike."""
+def nan_unless(valid: ArrayLike, dtype: DTypeLike) -> Array:
+    """Returns 1 where `valid` and NaN elsewhere: a factor that marks values and gradients."""
     return jnp.where(valid, np.ones((), dtype), np.full((), np.nan, dtype))
 
 
 def as_mask(name: str, value: Any) -> Any:
-    """Booleans, or None."""
+    """Checks for an array of booleans, or None."""
     if value is None:
         return None
     mask = as_array(name, value)
@@ -135,11 +138,11 @@ def check_per_class(name: str, array: Any, classes: int) -> Any:
     return array
 
 
-def shape_of(value: Any) -> tuple[int, ...]:
+def shape_of(value: object) -> Shape:
     return getattr(value, "shape", ())
 
 
-def as_bool(name: str, value: Any, hint: str = "") -> bool:
+def as_bool(name: str, value: object, hint: str = "") -> bool:
     if isinstance(value, bool | np.bool_):
         return bool(value)
     if isinstance(value, jax.core.Tracer):
@@ -147,21 +150,21 @@ def as_bool(name: str, value: Any, hint: str = "") -> bool:
     raise TypeError(f"`{name}` must be True or False, got {value!r}.{hint}")
 
 
-def check_option(name: str, value: Any, options: Sequence[str]) -> None:
+def check_option(name: str, value: object, options: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, options))}, got {value!r}.")
 
 
-def as_int(name: str, value: Any) -> int:
+def as_int(name: str, value: object) -> int:
     if not isinstance(value, bool):
         try:
-            return operator.index(value)
+            return operator.index(value)  # type: ignore[arg-type]
         except TypeError:
             pass
     raise TypeError(f"`{name}` must be a Python integer (static under jit), got {value!r}.")
 
 
-def as_axis(name: str, axis: Any, ndim: int) -> int:
+def as_axis(name: str, axis: object, ndim: int) -> int:
     axis = as_int(name, axis)
     if not -ndim <= axis < ndim:
         remedy = f"Use an axis from {-ndim} to {ndim - 1}." if ndim else "Add an axis to it."
@@ -169,7 +172,7 @@ def as_axis(name: str, axis: Any, ndim: int) -> int:
     return axis % ndim
 
 
-def as_axes(name: str, axis: Any, ndim: int) -> tuple[int, ...]:
+def as_axes(name: str, axis: int | Sequence[int], ndim: int) -> Axes:
     listed = axis if isinstance(axis, Sequence | np.ndarray) and np.ndim(axis) else (axis,)
     axes = tuple(as_axis(name, each, ndim) for each in listed)
     if len(set(axes)) < len(axes):
@@ -177,7 +180,7 @@ def as_axes(name: str, axis: Any, ndim: int) -> tuple[int, ...]:
     return axes
 
 
-def check_broadcasts_to(name: str, value: Any, shape: tuple[int, ...], target: str) -> None:
+def check_broadcasts_to(name: str, value: object, shape: Shape, target: str) -> None:
     given = shape_of(value)
     pairs = zip(reversed(given), reversed(shape), strict=False)
     if len(given) > len(shape) or any(size != 1 and size != full for size, full in pairs):

@@ -30,7 +30,7 @@ class Grouping(NamedTuple):
 
     @classmethod
     def of(cls, shape: Shape, devices: int, most: int | None = None) -> "Grouping":
-        """With no more than `most` groups in all. The first axes are served first."""
+        """Makes no more than `most` groups in all. The first axes are served first."""
         groups: list[int] = []
         for n in shape:
             shards = math.gcd(n, devices) if isinstance(n, int) and n else 1
@@ -80,7 +80,7 @@ def put_part(whole: Array, part: Array, start: Array, *, axis: int) -> Array:
 
 
 class Chunk(NamedTuple):
-    """`size` positions from `start`. The chunk before it covered the first `overlap` of them."""
+    """A run of `size` positions from `start`. The chunk before covered the first `overlap`."""
 
     start: Array | int
     size: int
@@ -95,7 +95,7 @@ class Chunk(NamedTuple):
         return put_part(whole, part, self.start, axis=axis % whole.ndim)
 
     def only_fresh(self, part: Array, axis: int) -> Array:
-        """`part` with zeros in the overlap, so that a sum counts each position once."""
+        """Returns `part` with zeros in the overlap, so that a sum counts each position once."""
         if self.overlap is None:
             return part
         position = lax.broadcasted_iota(jnp.int32, part.shape, axis % part.ndim)
@@ -118,7 +118,7 @@ def walk_chunks(
     most: int,
     axes: Tree = None,
 ) -> tuple[Carry, Tree]:
-    """A `scan` over equal chunks of at most `most`. The last overlaps, so nothing is padded.
+    """Scans over equal chunks of at most `most`. The last overlaps, so nothing is padded.
 
     The parts that `step` returns are joined along `axes`, a tree prefix of them.
     """

@@ -1,25 +1,27 @@
 """Everything that differs between the supported versions of JAX."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Hashable
 
 import jax
 import jax.experimental
 from jax import Array, lax
+from jax.extend.core import Primitive
 from jax.extend.core.primitives import convert_element_type_p
 from jax.interpreters import batching
 
-reshard: Any = getattr(jax, "reshard", None) or jax.sharding.reshard
-enable_x64: Any = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+from jaxops._core.types import Aval, Function, Tree
+
+reshard: Function = getattr(jax, "reshard", None) or jax.sharding.reshard
+enable_x64: Function = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
 CPU_LIBRARY_STREAMS_ROWS = jax.version.__version_info__ >= (0, 10, 2)
 
 
-def register_batcher(primitive: Any, rule: Callable[..., Any]) -> None:
-    """`rule(operands, mapped axes, **parameters)` is called only if some operand is mapped."""
+def register_batcher(primitive: Primitive, rule: Function) -> None:
+    """Registers `rule(operands, mapped axes, **parameters)` for calls with a mapped operand."""
 
-    def fancy(_: Any, operands: Any, dims: Any, **parameters: Any) -> Any:
+    def fancy(_: Tree, operands: Tree, dims: Tree, **parameters: object) -> Tree:
         if any(dim is not None for dim in dims):
             return rule(operands, dims, **parameters)
         results = primitive.bind(*operands, **parameters)
@@ -28,20 +30,20 @@ def register_batcher(primitive: Any, rule: Callable[..., Any]) -> None:
     batching.fancy_primitive_batchers[primitive] = fancy
 
 
-def varying_axes(x: Any) -> frozenset[Any]:
-    """The `shard_map` axes along which `x` differs from shard to shard."""
-    aval: Any = jax.typeof(x)
+def varying_axes(x: Array) -> frozenset[Hashable]:
+    """Returns the `shard_map` axes along which `x` differs from shard to shard."""
+    aval: Aval = jax.typeof(x)
     return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
 
 
-def mark_varying(x: Array, axes: tuple[Any, ...]) -> Array:
+def mark_varying(x: Array, axes: tuple[Hashable, ...]) -> Array:
     if hasattr(lax, "pcast"):
         return lax.pcast(x, axes, to="varying")
     return lax.pvary(x, axes)  # type: ignore[attr-defined, unused-ignore]
 
 
 def as_weak(x: Array) -> Array:
-    """`x` with a weak type, which no function of `jax.lax` gives on every version."""
+    """Returns `x` with a weak type, which no function of `jax.lax` gives on every version."""
     return convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
@@ -49,13 +51,13 @@ def as_weak(x: Array) -> Array:
 @dataclasses.dataclass
 class _PackedKey:
     words: Array
-    impl: Any = dataclasses.field(metadata={"static": True})
+    impl: Tree = dataclasses.field(metadata={"static": True})
 
 
-def pack_keys(tree: Any) -> Any:
+def pack_keys(tree: Tree) -> Tree:
     """Replaces typed keys by their words, because `cond` on JAX 0.7 cannot save a typed key."""
 
-    def pack(leaf: Array) -> Any:
+    def pack(leaf: Array) -> Tree:
         if not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return leaf
         return _PackedKey(jax.random.key_data(leaf), jax.random.key_impl(leaf))
@@ -63,11 +65,11 @@ def pack_keys(tree: Any) -> Any:
     return jax.tree.map(pack, tree)
 
 
-def unpack_keys(tree: Any) -> Any:
-    def is_packed(node: Any) -> bool:
+def unpack_keys(tree: Tree) -> Tree:
+    def is_packed(node: Tree) -> bool:
         return isinstance(node, _PackedKey)
 
-    def unpack(node: Any) -> Any:
+    def unpack(node: Tree) -> Tree:
         return jax.random.wrap_key_data(node.words, impl=node.impl) if is_packed(node) else node
 
     return jax.tree.map(unpack, tree, is_leaf=is_packed)

@@ -9,10 +9,11 @@ the compiler removes whatever a pass does not use.
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec
+from typing import NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops._core.arrays import cast, keep_weak, with_rank, working_dtype
@@ -20,6 +21,7 @@ from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import Domain, as_parameter, as_real, is_floating, nan_unless, shape_of
 from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.dispatch import Dispatched
+from jaxops._core.types import Input, Real, Shape, Tree
 
 
 class Step(NamedTuple):
@@ -29,11 +31,11 @@ class Step(NamedTuple):
     """
 
     region: Array
-    inside: Any
-    outside: Any = None
+    inside: Array | float
+    outside: Array | float | None = None
 
 
-Declared = tuple[Array, Sequence[Any]]  # Each partial is an array, a Step or None.
+Declared = tuple[Array, Sequence[Tree]]  # Each partial is an array, a Step or None.
 Declaration = Callable[..., Declared]
 _Arguments = ParamSpec("_Arguments")
 
@@ -86,17 +88,17 @@ class Elementwise:
         evaluate.__name__ = name
         self._compiled = always_jit()(evaluate)
 
-    def __call__(self, *arguments: Any) -> Array:
+    def __call__(self, *arguments: Input) -> Array:
         return self._compiled(*self.check(*arguments))
 
-    def check(self, *arguments: Any) -> list[Any]:
+    def check(self, *arguments: Input) -> list[Real]:
         """Validates as many of the leading arguments as are given."""
         return [
             as_real(name, value) if domain is None else as_parameter(name, value, domain)
             for name, domain, value in zip(self._names, self._domains, arguments, strict=False)
         ]
 
-    def trace(self, *operands: Any) -> Array:
+    def trace(self, *operands: Real) -> Array:
         """Applies the operator to checked arguments, from within a jitted function."""
         arrays = list(map(jnp.asarray, operands))
         rank = len(self.broadcast_shape(*arrays))
@@ -110,7 +112,7 @@ class Elementwise:
         )
         return keep_weak(y, *inputs) if self._rounded else y
 
-    def broadcast_shape(self, *operands: Any) -> tuple[int, ...]:
+    def broadcast_shape(self, *operands: Real) -> Shape:
         try:
             return jnp.broadcast_shapes(*map(shape_of, operands))
         except (TypeError, ValueError):
@@ -121,25 +123,29 @@ class Elementwise:
                 "match or be 1."
             ) from None
 
-    def _declare(self, dtype: Any, operands: Sequence[Array]) -> tuple[Array, Any, Any]:
-        """The value, the partials, and a factor that is NaN where a parameter is invalid."""
+    def _declare(self, dtype: np.dtype, operands: Sequence[Array]) -> tuple[Array, Tree, Array]:
+        """Returns the value, the partials, and a factor that is NaN for an invalid parameter."""
         wide = working_dtype(dtype)
         operands = [cast(x, wide) if is_floating(x.dtype) else x for x in operands]
-        valid: Any = True
+        valid: Array | bool = True
         for domain, operand in zip(self._domains, operands, strict=True):
             if domain is not None:
                 valid = valid & domain.contains(operand)
         return *self.declaration(*operands), nan_unless(valid, wide)
 
-    def _forward(self, dtype: Any, wanted: Any, x: Array, *others: Array) -> tuple[Array, Any]:
+    def _forward(
+        self, dtype: np.dtype, wanted: Tree, x: Array, *others: Array
+    ) -> tuple[Array, Tree]:
         value, partials, validity = self._declare(dtype, (x, *others))
         if isinstance(partials[0], Step) and not any(wanted[1:]):
-            saved: Any = (None, partials[0].region, others)
+            saved: Tree = (None, partials[0].region, others)
         else:
             saved = (x, None, others)
         return cast(marked(value, validity), dtype), saved
 
-    def _backward(self, dtype: Any, wanted: Any, saved: Any, cotangent: Array) -> list[Any]:
+    def _backward(
+        self, dtype: np.dtype, wanted: Tree, saved: Tree, cotangent: Array
+    ) -> list[Array | None]:
         x, region, others = saved
         if x is None:  # Only the two slopes of the Step are used, so any `x` will do.
             x = jnp.zeros_like(region, dtype)

@@ -14,7 +14,7 @@ def fits_iotas(shape: Shape) -> bool:
 
 
 def flat_indices(shape: Shape) -> tuple[Array, Array]:
-    """The high and low words of each element's row-major index."""
+    """Returns the high and low words of each element's row-major index."""
     size = math.prod(shape)
     may_carry = not isinstance(size, int) or size > 2**32
     high = low = jnp.zeros(shape, np.uint32)
@@ -31,7 +31,7 @@ def flat_indices(shape: Shape) -> tuple[Array, Array]:
 
 
 def _multiply_high(a: Array, b: Array) -> Array:
-    """The high word of `a * b`, from 16-bit halves, since x64 may be off."""
+    """Returns the high word of `a * b`, from 16-bit halves, since x64 may be off."""
     a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
     first = a_high * b_low + ((a_low * b_low) >> 16)
     second = a_low * b_high + (first & 0xFFFF)

@@ -6,7 +6,7 @@ over no tracer. Subclasses replace its lowering, its derivative or its rule for 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 from jax import Array
@@ -28,7 +28,7 @@ class Call:
 
     function: "Opaque"
     tree: PyTreeDef
-    options: tuple[tuple[str, Hashable], ...]
+    options: tuple[tuple[str, object], ...]
     settings: Settings
     mapped: tuple[Dims, ...] = ()
 
@@ -55,30 +55,30 @@ class Call:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _plain_form(call: Call, *leaves: Array) -> Tree:
-    """It is only traced. `jit` keeps the traces, so equal calls share one."""
+    """Stands for a call's plain form. It is only traced, and equal calls share one trace."""
     return call.apply(call.function.plain, *leaves)
 
 
 class Opaque:
-    """`plain` defines the function: it is what a jaxpr shows and what JAX differentiates."""
+    """A function that is one step. `plain` is what a jaxpr shows and what JAX differentiates."""
 
     def __init__(self, plain: Function) -> None:
         self.plain = plain
 
-    def __call__(self, *arguments: Tree, **options: Hashable) -> Tree:
+    def __call__(self, *arguments: Tree, **options: object) -> Tree:
         leaves, tree = jax.tree.flatten(arguments)
         return Call(self, tree, tuple(options.items()), current_settings()).bind(*leaves)
 
     def replacement(self, platform: str) -> Function | None:
-        """What to lower on this platform in the place of `plain`, if anything."""
+        """Returns what to lower on this platform in the place of `plain`, if anything."""
         return None
 
     def jvp(self, call: Call, primals: Sequence[Array], tangents: Sequence[Array]) -> Tree:
-        """The leaves of the results, and their tangents."""
+        """Returns the leaves of the results, and their tangents."""
         return jvp_where_live(call.plain, primals, tangents)
 
     def batch(self, call: Call, leaves: Sequence[Array], dims: Dims) -> Tree:
-        """The results under `vmap`, mapped along axis 0."""
+        """Returns the results under `vmap`, mapped along axis 0."""
         return dataclasses.replace(call, mapped=(*call.mapped, dims)).bind(*leaves)
 
 

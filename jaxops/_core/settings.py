@@ -7,12 +7,13 @@ from typing import ParamSpec, TypeVar
 import jax
 
 from jaxops._core import compat
+from jaxops._core.types import Function
 
 Settings = tuple[Hashable, ...]
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_SETTERS = {
+_SETTERS: dict[str, Function] = {
     "jax_default_matmul_precision": jax.default_matmul_precision,
     "jax_default_prng_impl": jax.default_prng_impl,
     "jax_disable_jit": jax.disable_jit,
@@ -22,7 +23,7 @@ _SETTERS = {
 
 
 def setting(name: str) -> Hashable:
-    """The present value of one of JAX's settings."""
+    """Returns the present value of one of JAX's settings."""
     return getattr(jax.config, name)
 
 

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxops._core import compat
+from jaxops._core.types import Function, Tree
 
 
-def explicit_sharding(x: Any, axes: Sequence[int | None]) -> NamedSharding | None:
-    """The sharding that `x` has along `axes` (None: unsharded), if its mesh is explicit."""
+def explicit_sharding(x: Array, axes: Sequence[int | None]) -> NamedSharding | None:
+    """Returns the sharding that `x` has along `axes` (None: unsharded), if its mesh is explicit."""
     sharding = jax.typeof(x).sharding
     if not sharding.mesh.explicit_axes:
         return None
@@ -20,28 +20,30 @@ def explicit_sharding(x: Any, axes: Sequence[int | None]) -> NamedSharding | Non
     return NamedSharding(sharding.mesh, PartitionSpec(*spec))
 
 
-def _mesh_of(*arrays: Any) -> Any:
+def _mesh_of(*arrays: Array) -> AbstractMesh | None:
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
     return next((mesh for mesh in meshes if not mesh.empty), None)
 
 
-def visible_devices(*arrays: Any) -> int | None:
-    """How many devices the compiler may spread these arrays over, if a mesh tells."""
+def visible_devices(*arrays: Array) -> int | None:
+    """Returns how many devices the compiler may spread these arrays over, if a mesh tells."""
     if (mesh := _mesh_of(*arrays)) is None:
         return None
     return math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
 
 
 def unsharded_along(x: Array, axis: int) -> Array:
-    """`x` whole along `axis` on every device. The compiler still chooses for the other axes."""
-    if visible_devices(x) in (None, 1):
+    """Makes `x` whole along `axis` on every device, and leaves the rest to the compiler."""
+    if (mesh := _mesh_of(x)) is None or visible_devices(x) == 1:
         return x
     spec = (None if i == axis else PartitionSpec.UNCONSTRAINED for i in range(x.ndim))
-    return jax.lax.with_sharding_constraint(x, NamedSharding(_mesh_of(x), PartitionSpec(*spec)))
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*spec)))
 
 
-def with_auto_axes(f: Callable[..., Any], *args: Any, result_axes: Any) -> Any:
-    """`f(*args)`, sharded inside by the compiler and outside like `result_axes` of the first array.
+def with_auto_axes(f: Function, *args: Tree, result_axes: Tree) -> Tree:
+    """Calls `f(*args)`, and lets the compiler shard whatever happens inside.
+
+    On an explicit mesh, the result is sharded like `result_axes` of the first array.
 
     If `f` returns a tuple, `result_axes` is a list with an entry for each of its items.
     """
@@ -58,7 +60,7 @@ def with_auto_axes(f: Callable[..., Any], *args: Any, result_axes: Any) -> Any:
     return _automatically(f, mesh, specs, *args)
 
 
-def _automatically(f: Callable[..., Any], mesh: Any, specs: Any, *args: Any) -> Any:
+def _automatically(f: Function, mesh: AbstractMesh, specs: Tree, *args: Tree) -> Tree:
     f = jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=specs)
     if mesh.manual_axes:  # `shard_map` cannot save what was made under another type of mesh.
         f = jax.checkpoint(f, prevent_cse=False)
@@ -67,7 +69,7 @@ def _automatically(f: Callable[..., Any], mesh: Any, specs: Any, *args: Any) -> 
 
 
 def without_reduced_axes(x: Array) -> Array:
-    """A `reduced` array as a replicated one. JAX then makes its gradient `unreduced` again."""
+    """Makes a `reduced` array a replicated one. JAX makes its gradient `unreduced` again."""
     sharding = jax.typeof(x).sharding
     if not sharding.spec.reduced:
         return x
@@ -76,13 +78,17 @@ def without_reduced_axes(x: Array) -> Array:
     )
 
 
-def sharded_as(sharding: Any, f: Callable[..., Array], *args: Any) -> Array:
-    """`f(*args)`, sharded inside by the compiler and outside by an explicit `sharding`, if any."""
-    return f(*args) if sharding is None else _automatically(f, sharding.mesh, sharding.spec, *args)
+def sharded_as(sharding: NamedSharding | None, f: Callable[..., Array], *args: Tree) -> Array:
+    """Calls `f(*args)` under automatic sharding, and gives the result an explicit `sharding`."""
+    return (
+        f(*args)
+        if sharding is None
+        else _automatically(f, sharding.mesh.abstract_mesh, sharding.spec, *args)
+    )
 
 
 def vary_together(arrays: Sequence[Array]) -> list[Array]:
-    """Inside `shard_map`, gives all arrays the same varying axes; JAX then sums their gradients."""
+    """Gives all arrays the same varying axes of `shard_map`. JAX then sums their gradients."""
     every_axis = frozenset().union(*map(compat.varying_axes, arrays))
 
     def vary(x: Array) -> Array:

@@ -13,7 +13,7 @@ from jax import Array
 from jax.extend.core import Primitive
 
 from jaxops._core.checks import is_floating
-from jaxops._core.trees import replace
+from jaxops._core.trees import flatten, replace
 from jaxops._core.types import Function, Tree
 
 _JET = "jax.experimental.jet"
@@ -32,7 +32,7 @@ def expand(f: Function, arguments: Sequence[Tree]) -> Tree:
     """Returns `f(*arguments)` with its series, where `has_series(arguments)`."""
     jet = sys.modules[_JET]
     jet.jet_rules[_series_p] = _rule
-    leaves, tree = jax.tree.flatten(arguments)
+    leaves, tree = flatten(arguments)
     traced = {i: x for i, x in enumerate(leaves) if isinstance(x, jet.JetTracer)}
     structures = []
 

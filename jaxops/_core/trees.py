@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import jax
 
-from jaxops._core.types import Tree
+from jaxops._core.types import Function, Tree
 
 _Item = TypeVar("_Item")
 
@@ -24,7 +24,7 @@ def any_leaf(flags: Tree) -> bool:
 
 def per_leaf(cotangents: Tree, like: Tree) -> list[Tree]:
     """Lists a cotangent for each leaf of `like`. A None stands for all the leaves below it."""
-    given, tree = jax.tree.flatten(cotangents, is_leaf=lambda node: node is None)
+    given, tree = flatten(cotangents, is_leaf=lambda node: node is None)
     parts = zip(given, tree.flatten_up_to(like), strict=True)
     return [cotangent for cotangent, part in parts for _ in jax.tree.leaves(part)]
 
@@ -35,6 +35,6 @@ def sum_of_present(*parts: Tree) -> Tree:
     return functools.reduce(operator.add, present) if present else None
 
 
-def flatten(tree: Tree) -> tuple[list[Tree], Tree]:
+def flatten(tree: Tree, is_leaf: Function | None = None) -> tuple[list[Tree], Tree]:
     """Calls `jax.tree.flatten`, whose second result has no type that a checker can read."""
-    return jax.tree.flatten(tree)
+    return jax.tree.flatten(tree, is_leaf)

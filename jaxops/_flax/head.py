@@ -1,7 +1,7 @@
 """`LinearCrossEntropy`, less what differs between NNX and Linen."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxops._core.types import Input
 from jaxops._flax.shared import LOGIT_OPTIONS, fields
 from jaxops._losses.linear_cross_entropy import linear_cross_entropy
 from jaxops._losses.linear_log_probs import linear_log_probs
+from jaxops._losses.logits import TokenStats
 from jaxops._losses.targets import Reduction
 from jaxops._math.logits import capped
 
@@ -20,24 +21,24 @@ ENGINE_OPTIONS = ("transposed", "precision", "axis_name", "optimize", "chunk_siz
 
 
 def lecun_normal(key: Array, shape: Sequence[int], dtype: Any = None) -> Array:
-    """Flax's default, as a function that `pickle` can name."""
+    """Initialises as Flax does by default, under a name that `pickle` can find."""
     return jax.nn.initializers.lecun_normal()(key, shape, dtype)
 
 
-def kernel_recipe(initializer: Any, hidden: int, words: int, transposed: bool) -> tuple[Any, Any]:
-    """The initializer and the shape. The default's fan-in is `hidden` in both layouts."""
+def kernel_recipe(initializer: Any, hidden: int, classes: int, transposed: bool) -> tuple[Any, Any]:
+    """Returns the initializer and the shape. The default's fan-in is `hidden` in both layouts."""
     if not transposed:
-        return initializer, (hidden, words)
+        return initializer, (hidden, classes)
     if initializer is lecun_normal:
         initializer = jax.nn.initializers.lecun_normal(in_axis=-1, out_axis=-2)
-    return initializer, (words, hidden)
+    return initializer, (classes, hidden)
 
 
 class Methods:
-    """They read the module's fields."""
+    """The methods of `LinearCrossEntropy` that NNX and Linen share."""
 
     def _operands(self, x: Input) -> Sequence[Any]:
-        """`x`, the kernel and the bias, after `promote_dtype` if there is one."""
+        """Returns `x`, the kernel and the bias, after `promote_dtype` if there is one."""
         raise NotImplementedError
 
     def _in_dtype(self: Any, x: Input) -> Sequence[Any]:
@@ -46,6 +47,36 @@ class Methods:
             return operands
         return jax.tree.map(lambda a: cast(a, self.dtype), operands)
 
+    @overload
+    def __call__(
+        self,
+        x: Input,
+        labels: Input,
+        sample_weights: Input | None = None,
+        *,
+        reduction: Reduction | None = None,
+        return_stats: Literal[False] = False,
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self,
+        x: Input,
+        labels: Input,
+        sample_weights: Input | None = None,
+        *,
+        reduction: Reduction | None = None,
+        return_stats: Literal[True],
+    ) -> tuple[Array, TokenStats]: ...
+    @overload
+    def __call__(
+        self,
+        x: Input,
+        labels: Input,
+        sample_weights: Input | None = None,
+        *,
+        reduction: Reduction | None = None,
+        return_stats: bool,
+    ) -> Array | tuple[Array, TokenStats]: ...
     def __call__(
         self,
         x: Input,
@@ -54,7 +85,7 @@ class Methods:
         *,
         reduction: Reduction | None = None,
         return_stats: bool = False,
-    ) -> Any:
+    ) -> Array | tuple[Array, TokenStats]:
         x, kernel, bias = self._in_dtype(x)
         options = fields(self, (*LOGIT_OPTIONS, *ENGINE_OPTIONS))
         options |= {} if reduction is None else {"reduction": reduction}
@@ -68,10 +99,27 @@ class Methods:
             **options,
         )
 
+    @overload
+    def log_probs(
+        self,
+        x: Input,
+        labels: Input,
+        *,
+        temperature: Input = 1.0,
+        return_stats: Literal[False] = False,
+    ) -> Array: ...
+    @overload
+    def log_probs(
+        self, x: Input, labels: Input, *, temperature: Input = 1.0, return_stats: Literal[True]
+    ) -> tuple[Array, TokenStats]: ...
+    @overload
+    def log_probs(
+        self, x: Input, labels: Input, *, temperature: Input = 1.0, return_stats: bool
+    ) -> Array | tuple[Array, TokenStats]: ...
     def log_probs(
         self, x: Input, labels: Input, *, temperature: Input = 1.0, return_stats: bool = False
-    ) -> Any:
-        """`jaxops.linear_log_probs`."""
+    ) -> Array | tuple[Array, TokenStats]:
+        """Returns each label's log-probability, from `jaxops.linear_log_probs`."""
         x, kernel, bias = self._in_dtype(x)
         options = fields(self, ("ignore_index", "softcap", "where", *ENGINE_OPTIONS))
         return linear_log_probs(
@@ -85,7 +133,7 @@ class Methods:
         )
 
     def logits(self: Any, x: Input) -> Array:
-        """`x @ kernel + bias`, under `softcap`, and `-inf` where `where` is False."""
+        """Returns `x @ kernel + bias`, under `softcap`, and `-inf` where `where` is False."""
         inputs, kernel, bias = self._in_dtype(x)
         logits = jnp.tensordot(inputs, kernel, (-1, int(self.transposed)), precision=self.precision)
         if bias is not None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxops._activations.piecewise import hard_sigmoid
 from jaxops._activations.rectifiers import DEFAULT_SLOPE, leaky_relu
 from jaxops._activations.smooth import softplus
 from jaxops._core.checks import as_array, shape_of
-from jaxops._core.types import Input
+from jaxops._core.types import Function, Input
 from jaxops._flax import head, norms, shared
 from jaxops._heads.options import Optimize
 from jaxops._losses.cross_entropy import cross_entropy
@@ -41,7 +41,7 @@ __all__ = [
 
 
 class Softplus(linen.Module):
-    """`jaxops.softplus`. With `learnable=True`, `beta` is a parameter of `param_dtype`."""
+    """Applies `jaxops.softplus`. With `learnable=True`, `beta` is a parameter of `param_dtype`."""
 
     beta: Input = 1.0
     threshold: Input = 20.0
@@ -57,7 +57,7 @@ class Softplus(linen.Module):
 
 
 class LeakyReLU(linen.Module):
-    """`jaxops.leaky_relu`."""
+    """Applies `jaxops.leaky_relu`."""
 
     alpha: Input = DEFAULT_SLOPE
     negative_slope: Input | None = None
@@ -71,7 +71,7 @@ class LeakyReLU(linen.Module):
 
 
 class HardSigmoid(linen.Module):
-    """`jaxops.hard_sigmoid`, with ONNX's defaults; `alpha=1/6` gives that of `jax.nn`."""
+    """Applies `jaxops.hard_sigmoid`, with ONNX's defaults; `alpha=1/6` gives that of `jax.nn`."""
 
     alpha: Input = 0.2
     beta: Input = 0.5
@@ -81,7 +81,7 @@ class HardSigmoid(linen.Module):
 
 
 class PReLU(linen.PReLU):
-    """`flax.linen.PReLU`, with its fields and its parameter `negative_slope`.
+    """Replaces `flax.linen.PReLU`, with its fields and its parameter `negative_slope`.
 
     `num_features=n` gives one slope per channel of the last axis.
     """
@@ -96,14 +96,16 @@ class PReLU(linen.PReLU):
         return leaky_relu(inputs, slopes)
 
 
-def _mode_and_keys(module: Any, deterministic: Any, rng: Any) -> tuple[Any, shared.KeySource]:
+def _mode_and_keys(
+    module: Any, deterministic: Input | None, rng: Array | None
+) -> tuple[Any, shared.KeySource]:
     mode = linen.merge_param("deterministic", module.deterministic, deterministic)
     return mode, lambda: module.make_rng(module.rng_collection) if rng is None else rng
 
 
 class _Dropping(linen.Dropout):
     generator: Generator = "jax"
-    _function: ClassVar[Any]
+    _function: ClassVar[Function]
 
     def __call__(
         self,
@@ -128,13 +130,13 @@ class Dropout(_Dropping):
 
 
 class AlphaDropout(_Dropping):
-    """`jaxops.alpha_dropout`, with the fields, keys and modes of `Dropout`."""
+    """Applies `jaxops.alpha_dropout`, with the fields, keys and modes of `Dropout`."""
 
     _function = staticmethod(alpha_dropout)
 
 
 class RReLU(linen.Module):
-    """`jaxops.rrelu`, with the keys and modes of `Dropout`."""
+    """Applies `jaxops.rrelu`, with the keys and modes of `Dropout`."""
 
     lower: Input = 1 / 8
     upper: Input = 1 / 3
@@ -187,6 +189,7 @@ class GroupNorm(linen.GroupNorm):
     @linen.compact
     def __call__(self, x: Input, *, mask: Array | None = None) -> Array:
         x = as_array("x", x)
+        groups: Any
         groups, size, channels = self.num_groups, self.group_size, shape_of(x)[-1]
         if (groups is None) == (size is None):
             raise ValueError("Give `num_groups`, or `group_size` with num_groups=None.")
@@ -205,7 +208,7 @@ class _Loss(linen.Module):
     class_weights: Input | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle lacks the options that are newer than it."""
+        """Restores a pickle, with defaults for the options that are newer than it."""
         vars(self).update({f.name: f.default for f in dataclasses.fields(self)}, **state)
 
 
@@ -218,7 +221,7 @@ class _LossOnLogits(_Loss):
 
 
 class NLLLoss(_Loss):
-    """`jaxops.nll_loss`. Call it with `(x, labels, sample_weights=None)`."""
+    """Applies `jaxops.nll_loss`. Call it with `(x, labels, sample_weights=None)`."""
 
     _: dataclasses.KW_ONLY
     log_probs: bool = False
@@ -230,7 +233,7 @@ class NLLLoss(_Loss):
 
 
 class CrossEntropyLoss(_LossOnLogits):
-    """`jaxops.cross_entropy`. Call it with `(logits, labels, sample_weights=None)`."""
+    """Applies `jaxops.cross_entropy`. Call it with `(logits, labels, sample_weights=None)`."""
 
     _: dataclasses.KW_ONLY
     focal_gamma: Input = 0.0
@@ -260,7 +263,7 @@ class LinearCrossEntropy(head.Methods, _LossOnLogits):
     transposed: bool = False
     axis_name: Hashable | None = None
     optimize: Optimize = None
-    promote_dtype: Callable[..., Any] | None = None
+    promote_dtype: Function | None = None
 
     @linen.compact
     def _operands(self, x: Input) -> Sequence[Any]:

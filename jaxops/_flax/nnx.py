@@ -1,6 +1,6 @@
 """Flax NNX modules, thin over the functions of `jaxops`, whose arguments they take."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -16,7 +16,7 @@ from jaxops._activations.piecewise import hard_sigmoid
 from jaxops._activations.rectifiers import DEFAULT_SLOPE, choose_slope, leaky_relu
 from jaxops._activations.smooth import softplus
 from jaxops._core.checks import NONZERO, as_array, as_parameter
-from jaxops._core.types import Input
+from jaxops._core.types import Function, Input
 from jaxops._flax import compat, head, norms, shared
 from jaxops._heads.options import Optimize
 from jaxops._losses.cross_entropy import cross_entropy
@@ -46,12 +46,12 @@ _NO_METADATA: Mapping[str, Any] = MappingProxyType({})
 
 
 def _setting(value: Any) -> Any:
-    """NNX hashes whatever is not marked as data, and an array has no hash."""
+    """Marks an array as data, since NNX hashes every other attribute."""
     return nnx.data(value) if isinstance(value, np.ndarray | Array) else value
 
 
 class Softplus(nnx.Module):
-    """`jaxops.softplus`. With `learnable=True`, `beta` is a parameter of `param_dtype`."""
+    """Applies `jaxops.softplus`. With `learnable=True`, `beta` is a parameter of `param_dtype`."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Softplus(nnx.Module):
 
 
 class LeakyReLU(nnx.Module):
-    """`jaxops.leaky_relu`."""
+    """Applies `jaxops.leaky_relu`."""
 
     def __init__(
         self, alpha: Input = DEFAULT_SLOPE, *, negative_slope: Input | None = None
@@ -83,7 +83,7 @@ class LeakyReLU(nnx.Module):
 
 
 class HardSigmoid(nnx.Module):
-    """`jaxops.hard_sigmoid`, with ONNX's defaults; `alpha=1/6` gives that of `jax.nn`."""
+    """Applies `jaxops.hard_sigmoid`, with ONNX's defaults; `alpha=1/6` gives that of `jax.nn`."""
 
     def __init__(self, alpha: Input = 0.2, beta: Input = 0.5) -> None:
         self.alpha, self.beta = _setting(alpha), _setting(beta)
@@ -93,7 +93,7 @@ class HardSigmoid(nnx.Module):
 
 
 class PReLU(nnx.PReLU):
-    """`flax.nnx.PReLU`, with its arguments and its parameter `negative_slope`.
+    """Replaces `flax.nnx.PReLU`, with its arguments and its parameter `negative_slope`.
 
     `num_features=n` gives one slope per channel of the last axis.
     """
@@ -120,7 +120,9 @@ class PReLU(nnx.PReLU):
 class _Stochastic(nnx.Dropout):
     """Inherits the stream and the mode switches, whose workings differ between Flax versions."""
 
-    def _mode_and_keys(self, deterministic: Any, rngs: Any) -> tuple[Any, shared.KeySource]:
+    def _mode_and_keys(
+        self, deterministic: Input | None, rngs: Any
+    ) -> tuple[Any, shared.KeySource]:
         name = type(self).__name__
         deterministic = self.deterministic if deterministic is None else deterministic
         if deterministic is None:
@@ -141,7 +143,7 @@ class _Stochastic(nnx.Dropout):
 
 
 class _Dropping(_Stochastic):
-    _function: Any
+    _function: Function
 
     def __init__(
         self,
@@ -184,13 +186,13 @@ class Dropout(_Dropping):
 
 
 class AlphaDropout(_Dropping):
-    """`jaxops.alpha_dropout`, with the arguments, keys and modes of `Dropout`."""
+    """Applies `jaxops.alpha_dropout`, with the arguments, keys and modes of `Dropout`."""
 
     _function = staticmethod(alpha_dropout)
 
 
 class RReLU(_Stochastic):
-    """`jaxops.rrelu`, with the keys and modes of `Dropout`."""
+    """Applies `jaxops.rrelu`, with the keys and modes of `Dropout`."""
 
     def __init__(
         self,
@@ -259,7 +261,7 @@ class _Loss(nnx.Module):
 
 
 class NLLLoss(_Loss):
-    """`jaxops.nll_loss`. Call it with `(x, labels, sample_weights=None)`."""
+    """Applies `jaxops.nll_loss`. Call it with `(x, labels, sample_weights=None)`."""
 
     def __init__(
         self,
@@ -278,7 +280,7 @@ class NLLLoss(_Loss):
 
 
 class CrossEntropyLoss(_Loss):
-    """`jaxops.cross_entropy`. Call it with `(logits, labels, sample_weights=None)`."""
+    """Applies `jaxops.cross_entropy`. Call it with `(logits, labels, sample_weights=None)`."""
 
     where, focal_gamma = None, 0.0  # For pickles from before these options.
 
@@ -336,7 +338,7 @@ class LinearCrossEntropy(head.Methods, _Loss):
         axis_name: Hashable | None = None,
         optimize: Optimize = None,
         chunk_size: int | None = None,
-        promote_dtype: Callable[..., Any] | None = None,
+        promote_dtype: Function | None = None,
         kernel_metadata: Mapping[str, Any] = _NO_METADATA,
         bias_metadata: Mapping[str, Any] = _NO_METADATA,
         rngs: nnx.Rngs,

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxops._core.arrays import cast, working_dtype
 from jaxops._core.checks import as_axis, as_real, is_floating
-from jaxops._core.types import Axes
+from jaxops._core.types import Axes, Shape
 from jaxops._flax.shared import fields
 from jaxops._math.moments import Span
 from jaxops._norms import Layout, check_epsilon, check_offset, group_layout, normalize
@@ -30,8 +30,8 @@ def _sorted_axes(name: str, axes: Any, ndim: int) -> Axes:
     return tuple(sorted({as_axis(name, axis, ndim) for axis in listed}))
 
 
-def feature_shape(module: Any, x: Any) -> tuple[int, ...]:
-    """That of `x` along the parameters' axes."""
+def feature_shape(module: Any, x: Any) -> Shape:
+    """Returns the shape of a norm's parameters for the input `x`."""
     return tuple(x.shape[axis] for axis in _feature_axes(module, x))
 
 
@@ -45,11 +45,11 @@ def _run(
     x: Any,
     scale: Any,
     bias: Any,
-    mask: Any,
+    mask: Array | None,
     layout: Layout,
     **own: Any,
 ) -> Array:
-    """`own` holds the fields of `original` that the other norms lack."""
+    """Applies a norm module. `own` holds the fields of `original` that the other norms lack."""
     parameters = {name: a for name, a in (("scale", scale), ("bias", bias)) if a is not None}
     dtype: Any = canonicalize_dtype(x, *parameters.values(), dtype=module.dtype)
     offset = check_offset(getattr(module, "scale_offset", 0.0))
@@ -76,7 +76,7 @@ def _run(
     return functional.apply({"params": parameters}, x, mask=mask)  # type: ignore[return-value]
 
 
-def rms_norm(module: Any, x: Any, scale: Any, mask: Any) -> Array:
+def rms_norm(module: Any, x: Any, scale: Any, mask: Array | None) -> Array:
     layout = Layout(
         Span(_sorted_axes("reduction_axes", module.reduction_axes, x.ndim)), centre=False
     )
@@ -85,7 +85,7 @@ def rms_norm(module: Any, x: Any, scale: Any, mask: Any) -> Array:
     )
 
 
-def layer_norm(module: Any, x: Any, scale: Any, bias: Any, mask: Any) -> Array:
+def layer_norm(module: Any, x: Any, scale: Any, bias: Any, mask: Array | None) -> Array:
     layout = Layout(
         Span(_sorted_axes("reduction_axes", module.reduction_axes, x.ndim)), centre=True
     )
@@ -93,7 +93,9 @@ def layer_norm(module: Any, x: Any, scale: Any, bias: Any, mask: Any) -> Array:
     return _run(linen.LayerNorm, module, x, scale, bias, mask, layout, **own)
 
 
-def group_norm(module: Any, x: Any, scale: Any, bias: Any, mask: Any, groups: Any) -> Array:
+def group_norm(
+    module: Any, x: Any, scale: Any, bias: Any, mask: Array | None, groups: int
+) -> Array:
     axes = [*range(1, x.ndim - 1), -1] if module.reduction_axes is None else module.reduction_axes
     *others, last = _sorted_axes("reduction_axes", axes, x.ndim)
     if last != x.ndim - 1:

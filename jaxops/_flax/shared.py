@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.checks import as_int, is_floating, shape_of
+from jaxops._core.types import Function, Input
 from jaxops._stochastic import as_switch, needs_key, rrelu
 
 KeySource = Callable[[], Array]
@@ -21,9 +22,14 @@ def fields(module: Any, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def drop(
-    function: Any, module: Any, x: Any, rate: Any, deterministic: Any, next_key: KeySource
+    function: Function,
+    module: Any,
+    x: Any,
+    rate: Input | None,
+    deterministic: Input,
+    next_key: KeySource,
 ) -> Array:
-    """Draws a key only where Flax would, so that the later keys of the stream stay the same."""
+    """Applies a dropout module. It draws a key only where Flax would, to keep the later keys."""
     rate = module.rate if rate is None else rate
     is_off = as_switch(deterministic) is True or (isinstance(rate, int | float) and rate == 0)
     if is_off and not (isinstance(x, float) or is_floating(getattr(x, "dtype", int))):
@@ -33,7 +39,7 @@ def drop(
     return function(x, key, rate, deterministic=deterministic, **options)
 
 
-def randomize_slopes(module: Any, x: Any, deterministic: Any, next_key: KeySource) -> Array:
+def randomize_slopes(module: Any, x: Any, deterministic: Input, next_key: KeySource) -> Array:
     key = None if as_switch(deterministic) is True else next_key()
     return rrelu(x, key, module.lower, module.upper, deterministic=deterministic)
 

@@ -10,7 +10,7 @@ import jax
 from jax import Array
 
 from jaxops._core.trees import any_leaf, sum_of_present
-from jaxops._core.types import Tree
+from jaxops._core.types import Shape, Tree
 from jaxops._math.classes import Classes
 from jaxops._math.logits import Logits
 from jaxops._math.products import zero_absorbs_nan
@@ -69,7 +69,7 @@ class Objective(abc.ABC):
     Its methods get a `Logits` for each entry of `reads`, which says what head they come from.
     """
 
-    reads: ClassVar[tuple[int, ...]] = (0,)
+    reads: ClassVar[Shape] = (0,)
 
     @abc.abstractmethod
     def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:

@@ -67,15 +67,12 @@ def _declare(z: Array, y: Array, pos_weight: Array, weight: Array, gamma: Array 
     return weight * loss, (weight * d_z, d_y, d_pos_weight, validity * loss, *d_gamma)
 
 
-_PARAMETERS = {"y": ANYTHING, "pos_weight": FINITE, "weight": ANYTHING}
-
-
-@elementwise(rounded=False, **_PARAMETERS)
+@elementwise(rounded=False, y=ANYTHING, pos_weight=FINITE, weight=ANYTHING)
 def _losses(z: Array, y: Array, pos_weight: Array, weight: Array) -> Declared:
     return _declare(z, y, pos_weight, weight, None)
 
 
-@elementwise(rounded=False, **_PARAMETERS, gamma=ANYTHING)
+@elementwise(rounded=False, y=ANYTHING, pos_weight=FINITE, weight=ANYTHING, gamma=ANYTHING)
 def _focal_losses(z: Array, y: Array, pos_weight: Array, weight: Array, gamma: Array) -> Declared:
     return _declare(z, y, pos_weight, weight, gamma)
 
@@ -132,6 +129,12 @@ def binary_cross_entropy_with_logits(
         label_smoothing: A share `a` in [0, 1]. It maps a label `y` to `y * (1 - a) + a / 2`.
         focal_gamma: Multiplies the loss by `(1 - p_t)**focal_gamma`, with `p_t` the probability
             given to the label, `p * y + (1 - p) * (1 - y)`. At least 0.
+
+    Returns:
+        A scalar, or with `reduction="none"` a loss for each logit.
+
+    References:
+        Lin et al., arXiv:1708.02002, for the focal factor.
 
     Example:
         >>> logits, labels = jnp.array([0.0, jnp.inf]), jnp.array([1, 1])

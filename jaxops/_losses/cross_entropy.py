@@ -75,6 +75,13 @@ def cross_entropy(
         focal_gamma: Multiplies each class's term by `(1 - p)**focal_gamma`. At least 0.
         axis: The class axis of `logits`.
 
+    Returns:
+        A scalar, or with `reduction="none"` a loss for each row of `logits`.
+
+    References:
+        Szegedy et al., arXiv:1512.00567, for label smoothing. Lin et al., arXiv:1708.02002, for the
+        focal factor.
+
     Example:
         >>> logits = jnp.array([[2.0, 0.0], [jnp.nan, jnp.nan]])
         >>> print(f"{jaxops.cross_entropy(logits, jnp.array([0, -100]), ignore_index=-100):.4f}")

@@ -96,6 +96,12 @@ def distillation_loss(
         where: Booleans that broadcast to `logits`. A class where it is False does not exist.
         axis: The class axis.
 
+    Returns:
+        A scalar, or with `reduction="none"` a loss for each row of `logits`.
+
+    References:
+        Hinton et al., arXiv:1503.02531. Agarwal et al., arXiv:2306.13649, for `beta`.
+
     Example:
         >>> print(f"{jaxops.distillation_loss(jnp.zeros(2), jnp.log(jnp.array([0.9, 0.1]))):.4f}")
         0.3681
@@ -142,7 +148,7 @@ def linear_distillation_loss(
     optimize: Optimize = None,
     chunk_size: int | None = None,
 ) -> Array:
-    r"""`distillation_loss` of two heads, in less memory than their logits would take.
+    r"""Computes the `distillation_loss` of two heads in less memory than their logits would take.
 
     $$\ell = D(x W + b, \; x_t W_t + b_t) - \text{label weight} \cdot \log q_\text{label}$$
 
@@ -157,6 +163,9 @@ def linear_distillation_loss(
         labels: Integers of shape `[...]`, or None.
         ignore_index: A label that masks the whole token.
         label_weight: Adds this times the student's cross-entropy at temperature 1. At least 0.
+
+    Returns:
+        A scalar, or with `reduction="none"` a loss for each token.
 
     Example:
         >>> x, teacher_x = jnp.zeros((1, 2)), jnp.log(jnp.array([[0.9, 0.1]]))

@@ -65,7 +65,7 @@ def linear_cross_entropy(
     optimize: Optimize = None,
     chunk_size: int | None = None,
 ) -> Array | tuple[Array, TokenStats]:
-    r"""`cross_entropy(x @ kernel + bias, labels)`, in less memory than that would take.
+    r"""Computes `cross_entropy(x @ kernel + bias, labels)` in less memory than that would take.
 
     $$z = x W + b \qquad \frac{d\ell}{dx} = \frac{d\ell}{dz} \, W^\top \qquad
     \frac{d\ell}{dW} = x^\top \frac{d\ell}{dz}$$
@@ -94,6 +94,10 @@ def linear_cross_entropy(
             logits' gradient, as the unfused loss does.
         chunk_size: No more than this many tokens' worth of logits exist at once, over all devices.
             Like `optimize`, it changes memory and time, and the result only by rounding.
+
+    Returns:
+        A scalar, or with `reduction="none"` a loss for each label. With `return_stats`, a pair of
+        that and the statistics.
 
     Example:
         >>> x, kernel = jnp.ones((2, 3, 4)), jnp.zeros((4, 10))

@@ -70,6 +70,9 @@ def linear_log_probs(
         ignore_index: A label that marks tokens to skip. Their result is 0.
         return_stats: Whether to return `(log_probs, stats)`, with a `TokenStats`.
 
+    Returns:
+        An array in the shape of `labels`. With `return_stats`, a pair of that and the statistics.
+
     Example:
         >>> logits = jnp.array([[2.0, 0.0, -1.0]])
         >>> print(jaxops.linear_log_probs(logits, jnp.eye(3), jnp.array([1]), temperature=0.5))

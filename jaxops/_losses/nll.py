@@ -108,6 +108,9 @@ def nll_loss(
             For labels `[batch, length]`, pass one weight per sequence as `w[:, None]`.
         axis: The class axis of `x`.
 
+    Returns:
+        A scalar, or with `reduction="none"` a loss for each label.
+
     Example:
         >>> probabilities = jnp.array([[0.5, 0.5], [0.1, 0.9]])
         >>> print(jaxops.nll_loss(probabilities, jnp.array([0, 1]), reduction="none"))

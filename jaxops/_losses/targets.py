@@ -1,7 +1,7 @@
 """Checks the labels, weights and reduction of any loss, on the host where they are concrete."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ def check_weighting(
     return sample_weights
 
 
-def check_class_weights(class_weights: Input | None, classes: int) -> Real | None:
+def check_class_weights(class_weights: Input | None, classes: int) -> Input | None:
     weights = None if class_weights is None else as_real("class_weights", class_weights)
     return check_per_class("class_weights", weights, classes)
 
@@ -67,7 +67,7 @@ def check_divisor(reduction: Reduction, targets: Targets) -> None:
         return
     if targets.ignore_index is None and targets.class_weights is None:
         targets = targets._replace(labels=None)
-    known: list[Any] = list(map(concrete, targets[:4]))
+    known: list[Tree] = list(map(concrete, targets[:4]))
     if any(value is None for value in known):
         return
     labels, ignored, per_class, per_sample = known
@@ -164,7 +164,7 @@ def _check_labels_exist(where: AnyArray, targets: Targets, shape: Shape, axis: i
         )
 
 
-def check_ignore_index(ignore_index: Real) -> Any:
+def check_ignore_index(ignore_index: Input | None) -> AnyArray | None:
     if ignore_index is None:
         return None
     index = as_array("ignore_index", ignore_index)

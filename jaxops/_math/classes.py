@@ -51,7 +51,7 @@ class Classes(NamedTuple):
         return self.across_shards(cast(found, np.int32)) > 0
 
     def indices(self, shape: Shape) -> Array:
-        """Each class's number, with size 1 along the other axes of `shape`."""
+        """Returns each class's number, with size 1 along the other axes of `shape`."""
         axis = self.axes[0] % len(shape)
         return class_indices(shape=self.one_row(shape), axis=axis) + self._first(shape[axis])
 

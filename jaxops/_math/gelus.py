@@ -68,7 +68,7 @@ def gelu_slope(x: Array) -> Array:
 
 
 def _end_of_tail(dtype: np.dtype) -> float:
-    """Where the tanh form's exponential underflows. In float32 it is 2**-127 there."""
+    """Returns where the tanh form's exponential underflows. In float32 it is 2**-127 there."""
     return 10.03 if dtype == np.float32 else 40.0
 
 
@@ -78,7 +78,7 @@ def _steepness(a: Array) -> Array:
 
 @with_slope(lambda a, **constants: -_steepness(a) * cubic_decay(a, **constants))
 def cubic_decay(a: Array, *, linear: float, cubic: float) -> Array:
-    """`exp(-linear * a - cubic * a**3)`."""
+    """Returns `exp(-linear * a - cubic * a**3)`."""
     head = float(np.float32(linear))  # `exp` magnifies the constant's rounding, so split it.
     e = jnp.exp(-head * a - a * (linear - head + cubic * (a * a)))
     return jnp.where(a >= _end_of_tail(a.dtype), 0, e)

@@ -1,12 +1,11 @@
 """Splits an axis in two, for the gated linear unit."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.dispatch import Dispatched
+from jaxops._core.types import Tree
 
 
 @Dispatched
@@ -20,9 +19,9 @@ def join_halves(first: Array, second: Array, *, axis: int) -> Array:
 
 
 def halves(x: Array, axis: int) -> list[Array]:
-    """Both must be used."""
+    """Splits `x` in two along `axis`. The caller must use both halves."""
 
-    def backward(_: Any, __: Any, cotangents: list[Array]) -> tuple[Array]:
+    def backward(_: Tree, __: Tree, cotangents: list[Array]) -> tuple[Array]:
         return (join_halves(*cotangents, axis=axis),)
 
     return apply_rule(lambda _, x: (split_halves(x, axis=axis), None), backward, x)

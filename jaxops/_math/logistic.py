@@ -11,7 +11,7 @@ from jaxops._math.special import decay
 
 
 class Logistic(NamedTuple):
-    """`sigmoid(z)`, held as `z >= 0` and `e = exp(-|z|)`."""
+    """The sigmoid of `z`, held as `z >= 0` and `e = exp(-|z|)`."""
 
     right: Array
     e: Array
@@ -21,7 +21,7 @@ class Logistic(NamedTuple):
         return cls(z >= 0, decay(z))
 
     def blend(self, high: Array | float, low: Array | float) -> Array:
-        """`high * sigmoid(z) + low * sigmoid(-z)`."""
+        """Returns `high * sigmoid(z) + low * sigmoid(-z)`."""
         return jnp.where(self.right, high + low * self.e, high * self.e + low) / (1 + self.e)
 
     @property
@@ -34,7 +34,7 @@ class Logistic(NamedTuple):
 
     @property
     def reflected(self) -> "Logistic":
-        """`sigmoid(-z)`."""
+        """Returns `sigmoid(-z)`."""
         return Logistic(~self.right, self.e)
 
     @property
@@ -43,7 +43,7 @@ class Logistic(NamedTuple):
 
 
 class Swish(NamedTuple):
-    """`x * sigmoid(z)` for some `z(x)`, with `growth = x * dz/dx`.
+    """The product `x * sigmoid(z)` for some `z(x)`, with `growth = x * dz/dx`.
 
     Where the logistic function has saturated, `growth` and a vanishing `x` must be finite.
     """
@@ -54,7 +54,7 @@ class Swish(NamedTuple):
 
     @classmethod
     def linear(cls, x: Array, alpha: Array) -> "Swish":
-        """SiLU, with `z = alpha * x`."""
+        """Builds SiLU, with `z = alpha * x`."""
         z = zero_absorbs_inf(alpha, x)
         growth = jnp.where(jnp.isinf(z), 0, z)
         return cls(jnp.where(z == -jnp.inf, 0, x), Logistic.of(z), growth)
@@ -77,11 +77,11 @@ class Swish(NamedTuple):
 
 @Dispatched
 def logistic_gate(logistic: Logistic) -> tuple[Array, Array]:
-    """Value and slope, for a gated unit, whose backward pass needs both."""
+    """Returns value and slope together, for a gated unit's backward pass."""
     return logistic.value, logistic.slope
 
 
 @Dispatched
 def swish_gate(swish: Swish) -> tuple[Array, Array]:
-    """Value and slope, for a gated unit, whose backward pass needs both."""
+    """Returns value and slope together, for a gated unit's backward pass."""
     return swish.value, swish.slope

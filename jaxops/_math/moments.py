@@ -1,7 +1,7 @@
 """A row's mean and spread, without overflow, underflow or cancellation."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxops._core.arrays import at_least, cast, leveller, row_peak, row_sum
 from jaxops._core.dispatch import Dispatched
-from jaxops._core.types import Axes, Function
+from jaxops._core.types import Axes, Function, Tree
 
 
 @Dispatched
@@ -45,7 +45,7 @@ class Span(NamedTuple):
     def mean(self, x: Array) -> Array:
         return self.reduce(row_sum, x) / self.size(x)
 
-    def spread(self, statistics: Any, like: Array) -> Any:
+    def spread(self, statistics: Tree, like: Array) -> Tree:
         """Makes the results of reductions broadcast against `like`."""
         if self.groups is None:
             return statistics
@@ -65,8 +65,8 @@ class Standardizer(NamedTuple):
     """
 
     unit: Array
-    pivot: Any
-    drift: Any
+    pivot: Tree
+    drift: Tree
     gain: Array
 
     def deviation(self, z: Array) -> Array:
@@ -77,13 +77,13 @@ class Standardizer(NamedTuple):
         return (deviation if self.drift is None else deviation - self.drift) * self.gain
 
     def over_spread(self, x: Array) -> Array:
-        """`x / sqrt(variance + epsilon)`."""
+        """Returns `x / sqrt(variance + epsilon)`."""
         return x * self.gain * self.unit
 
 
 @Dispatched
 def standardized_sum(products: Array, g: Array, rows: Standardizer, *, axes: Axes) -> Array:
-    """The sum of `g * rows(z)`, from the `products` of `g` and `rows.deviation(z)`."""
+    """Returns the sum of `g * rows(z)`, from the `products` of `g` and `rows.deviation(z)`."""
     return row_sum(
         (products if rows.drift is None else products - g * rows.drift) * rows.gain, axes
     )
@@ -91,7 +91,7 @@ def standardized_sum(products: Array, g: Array, rows: Standardizer, *, axes: Axe
 
 @Dispatched
 def measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Standardizer:
-    """`epsilon` has the working dtype."""
+    """Finds each row's mean and spread. `epsilon` has the working dtype."""
     z = cast(x, epsilon.dtype)
     floor = jnp.sqrt(lax.stop_gradient(epsilon))
     if not centre:

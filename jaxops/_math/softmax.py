@@ -38,14 +38,14 @@ def zero_from(z: Array, cutoff: Array, peak: Array) -> Array:
 
 
 def centred(z: Array, peak: Array, slack: Array | None = None) -> Array:
-    """`z - peak`, with the limits at the infinities, and 0 from `slack` under the peak on."""
+    """Returns `z - peak`, with its limits at the infinities, and 0 within `slack` of the peak."""
     peak = at_least(peak, -jnp.finfo(z.dtype).max)
     return zero_from(z, peak if slack is None else peak - slack, peak)
 
 
 @Dispatched
 def exponentials(z: Array, peak: Array, left_out: Array | None = None) -> Array:
-    """The terms of a softmax's denominator, `exp(z - peak)`, but 0 where `left_out`."""
+    """Returns the terms of a softmax's denominator, `exp(z - peak)`, but 0 where `left_out`."""
     e = exp_nonpositive(centred(z, peak))
     return e if left_out is None else jnp.where(left_out, 0, e)
 
@@ -54,23 +54,23 @@ def exponentials(z: Array, peak: Array, left_out: Array | None = None) -> Array:
 def rival_sum(
     z: Array, peak: Array, indices: Array, labels: Array, *, axes: Axes, last_use: bool
 ) -> Array:
-    """The denominator without the label's term. If `last_use`, no backward pass needs the terms."""
+    """Sums the exponentials but the label's. If `last_use`, nothing else needs them."""
     return row_sum(exponentials(z, peak, indices == labels), axes)
 
 
 @Dispatched
 def depth_sum(e: Array, z: Array, peak: Array, *, axes: Axes) -> Array:
-    """The sum of `e * (z - peak)`, for terms `e` of the denominator."""
+    """Returns the sum of `e * (z - peak)`, for terms `e` of the denominator."""
     return row_sum(underflow_absorbs_inf(e, centred(z, peak)), axes)
 
 
 def _up_to_half(e: Array) -> Array:
-    """The entries from 0 to 1/2, and 0 for those above, up to 1."""
+    """Returns the entries from 0 to 1/2, and 0 for those above, up to 1."""
     return e - e * lax.round(e, lax.RoundingMethod.TO_NEAREST_EVEN)
 
 
 def _slack(rest: Array) -> Array:
-    """Where one entry dominates, whatever is this near the peak is that entry."""
+    """Returns how near the peak an entry must be to count as the one that dominates its row."""
     return jnp.where(rest < 0.5, -math.log(_MAJOR), jnp.zeros_like(rest))
 
 
@@ -93,7 +93,7 @@ class Normalizer(NamedTuple):
 
     @classmethod
     def around_label(cls, entry: Array, peak: Array, rivals: Array) -> "Normalizer":
-        """From the label's logit and the `rival_sum`."""
+        """Builds it from the label's logit and the `rival_sum`."""
         rest = rivals + expm1_nonpositive(centred(entry, peak, _slack(rivals)))
         return cls(peak, at_least(rest, 0))  # It is -1 if all logits are -inf.
 
@@ -109,7 +109,7 @@ class Normalizer(NamedTuple):
         return centred(z, self.peak, _slack(self.rest)) - jnp.log1p(self.rest)
 
     def pull_log_softmax(self, e: Array, cotangent: Array, its_sum: Array) -> Array:
-        """`g - p * sum(g)` from the `exponentials`, in a form that does not cancel at `p = 1`."""
+        """Returns `g - p * sum(g)` from the `exponentials`, without cancelling at `p = 1`."""
         shortfall = jnp.where((self.rest < 0.5) & (e > _MAJOR), lax.stop_gradient(e), 1) - e
         others = its_sum - cotangent
         return (cotangent * (self.rest + shortfall) - e * others) * (1 / (1 + self.rest))
@@ -153,7 +153,7 @@ def softmax_value(x: Array, where: Array | None, *, axes: Axes) -> Array:
 
 
 def _batch_rows(dims: Dims, *arrays: Array | None, axes: Axes) -> Array:
-    """Under `vmap`, the mapped axis gives more rows, so that a variant knows how many there are."""
+    """Turns a mapped axis into more rows, so that a variant knows how many there are."""
     arrays = jax.vmap(lambda *each: each, dims)(*arrays)
     return softmax_of_all_rows(*arrays, axes=tuple(axis + 1 for axis in axes))
 
@@ -165,7 +165,7 @@ def softmax_of_all_rows(x: Array, where: Array | None, *, axes: Axes) -> Array:
 
 @Dispatched
 def pull_softmax(p: Array, cotangent: Array, *, axes: Axes) -> Array:
-    """`p * (g - sum(p * g))`. Near `p = 1` that cancels, so there the others' sums are used.
+    """Returns `p * (g - sum(p * g))`. Near `p = 1` that cancels, so the others' sums are used.
 
     Between the two thresholds lies a gap, so no rounding can put an entry on both sides.
     """

@@ -51,12 +51,12 @@ def log1p_unit_interval(x: Array) -> Array:
 
 
 def decay(x: Array) -> Array:
-    """`exp(-|x|)`. At 0 its derivatives are those from the right, so pair it with `x >= 0`."""
+    """Returns `exp(-|x|)`. At 0 it has the derivatives from the right, so pair it with `x >= 0`."""
     return exp_nonpositive(-jnp.abs(x))
 
 
 def above_zero(x: Array) -> Array:
-    """`x > 0`, also for a subnormal number, which XLA would compare as 0."""
+    """Returns `x > 0`, also for a subnormal number, which XLA would compare as 0."""
     return (bits_of(x) > 0) & (x >= 0)
 
 
@@ -65,6 +65,6 @@ def below_zero(x: Array) -> Array:
 
 
 def power_and_log(base: Array, exponent: Array) -> tuple[Array, Array]:
-    """`base**exponent` and `log(base)`. At a base of 0, the logarithm and every slope are 0."""
+    """Returns `base**exponent` and `log(base)`. At 0, the logarithm and every slope are 0."""
     log = jnp.log(jnp.where(base == 0, 1, base))
     return jnp.where((base == 0) & (exponent != 0), 0, jnp.exp(exponent * log)), log

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jaxops._core.arrays import bits_of
 from jaxops._core.checks import is_floating
 from jaxops._core.chunks import Chunk, put_part, take_part, walk_chunks
 from jaxops._core.sharding import visible_devices
-from jaxops._core.types import Function
+from jaxops._core.types import Function, Tree
 from jaxops._heads.backward import sweep_classes
 from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import add_outer_products
@@ -32,8 +31,8 @@ sweep_classes.variant("cpu")(functools.partial(sweep_classes.plain, least_classe
 
 
 @add_outer_products.variant("cpu")
-def _add_outer_products(total: Array, x: Array, d_logits: Array, **options: Any) -> Array:
-    """Block by block, since XLA cannot add a product in place and would need a second kernel."""
+def _add_outer_products(total: Array, x: Array, d_logits: Array, **options: Tree) -> Array:
+    """Adds block by block, since XLA cannot add a product in place without a second kernel."""
     transposed, hidden = options["transposed"], x.shape[-1]
     if not all(isinstance(a.size, int) and a.size for a in (total, x)):
         return add_outer_products.plain(total, x, d_logits, **options)

@@ -28,8 +28,8 @@ def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Stan
 
     gain = lax.rsqrt(variance + epsilon)
     unit = 1 / leveller(gain)
-    parts = (mean * unit, jnp.zeros_like(mean)) if centre else (None, None)
-    quick = Standardizer(unit, *parts, gain / unit)
+    pivot, drift = (mean * unit, jnp.zeros_like(mean)) if centre else (None, None)
+    quick = Standardizer(unit, pivot, drift, gain / unit)
 
     def mended() -> Standardizer:  # Row by row, so that no row's rounding depends on the others.
         return jax.tree.map(functools.partial(jnp.where, is_safe), quick, careful())
@@ -39,7 +39,7 @@ def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Stan
 
 @weighted_sum.variant("cpu")
 def _weighted_sum(x: Array, weights: Array | None, *, axes: Axes) -> Array:
-    """A matrix times a vector, if it is one."""
+    """Computes the sum as a matrix times a vector, where it is one."""
     along = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
     if weights is None or weights.shape != along:
         return weighted_sum.plain(x, weights, axes=axes)

@@ -5,17 +5,18 @@ the same rounds give the same bits in one pass. They are registered as a PRNG im
 JAX itself still turns the bits into floats.
 """
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import jax
 import numpy as np
 from jax import Array
 from jax.extend.random import define_prng_impl
+from jax.typing import DTypeLike
 
 from jaxops._backends.cpu.fusion import computed_once
 from jaxops._core import compat
 from jaxops._core.indices import fits_iotas, flat_indices
-from jaxops._core.types import Shape
+from jaxops._core.settings import setting
+from jaxops._core.types import Shape, Tree
 from jaxops._math.random import successes, uniform_draws
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -23,8 +24,8 @@ _KEY_PARITY = np.uint32(0x1BD11BDA)
 
 
 @uniform_draws.variant("cpu")
-def _uniform_draws(words: Array, *, impl: Any, shape: Shape, dtype: Any) -> Array:
-    partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+def _uniform_draws(words: Array, *, impl: Tree, shape: Shape, dtype: DTypeLike) -> Array:
+    partitionable = setting("jax_threefry_partitionable")
     if partitionable and impl == "threefry2x32" and fits_iotas(shape):
         impl = _FUSED_THREEFRY
     return uniform_draws.plain(words, impl=impl, shape=shape, dtype=dtype)
@@ -50,7 +51,7 @@ def _unrolled_threefry(key: Array, width: int, shape: Shape) -> Array:
         return (a.astype(np.uint64) << 32) | b.astype(np.uint64)
 
 
-def _unused(*_: Any) -> NoReturn:
+def _unused(*_: Tree) -> NoReturn:
     raise NotImplementedError("these keys only draw bits")
 
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,7 +10,7 @@ from jaxops._activations.softmax import keeps_result, softmax_backward, softmax_
 from jaxops._backends.cpu import streaming
 from jaxops._backends.cpu.fusion import computed_once, in_one_loop
 from jaxops._core.arrays import cast, row_sum
-from jaxops._core.types import Axes, Function
+from jaxops._core.types import Axes, Function, Tree
 from jaxops._math.classes import at_label, class_indices
 from jaxops._math.softmax import (
     Denominator,
@@ -76,7 +75,7 @@ def _softmax_backward(
 
 
 @rival_sum.variant("cpu")
-def _rival_sum(z: Array, peak: Array, indices: Array, labels: Array, **options: Any) -> Array:
+def _rival_sum(z: Array, peak: Array, indices: Array, labels: Array, **options: Tree) -> Array:
     (axis,) = options["axes"]
     outgrows_cache = isinstance(z.size, int) and z.size > _CACHED_ELEMENTS
     if not (options["last_use"] and outgrows_cache):

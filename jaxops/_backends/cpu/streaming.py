@@ -33,12 +33,12 @@ def _finite(peak: Array) -> Array:
 
 
 def _is_infinite(peak: Array) -> Array:
-    """1 at +inf and 0 elsewhere."""
+    """Returns 1 at +inf and 0 elsewhere."""
     return jnp.minimum(jnp.abs(jnp.minimum(jnp.finfo(peak.dtype).max - peak, 0)), 1)
 
 
 def inverse_exponentials(z: Array, peak: Array) -> Array:
-    """`exp(peak - z)`. In a row that holds +inf, it is 1 for each of those and inf for the rest."""
+    """Returns `exp(peak - z)`. In a row with +inf, it is 1 for those and inf for the rest."""
     infinite = _is_infinite(peak)
     # Elsewhere this subtracts 0, which rounds a product that feeds `z` as the peak was rounded.
     lowered = z - infinite * (jnp.finfo(z.dtype).max / 1024)
@@ -46,7 +46,7 @@ def inverse_exponentials(z: Array, peak: Array) -> Array:
 
 
 def bounded_depths(z: Array, peak: Array) -> Array:
-    """`z - peak`, but 0 at +inf, and finite where its exponential is 0."""
+    """Returns `z - peak`, but 0 at +inf, and finite where its exponential is 0."""
     zero = jnp.minimum(jnp.abs(_finite(peak)), 0)  # XLA would store a constant once per logit.
     return -jnp.minimum(-jnp.minimum(z - _finite(peak), zero), zero + 1000)
 
