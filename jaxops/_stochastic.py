@@ -56,6 +56,17 @@ def needs_key(deterministic: Input, rate: Input) -> bool:
     return known is None or bool(np.any((known != 0) & (known != 1)))
 
 
+def python_keep(rate: Input) -> float | None:
+    """Returns `1 - rate` for a Python rate. Only before `jit` rounds it is that Flax's number."""
+    return 1.0 - float(rate) if isinstance(rate, float) else None
+
+
+def rate_and_keep(rate: Array, keep: Array | None) -> tuple[Array, Array]:
+    """Returns the probabilities of dropping and of keeping, as constants of the default dtype."""
+    rate = lax.stop_gradient(cast(rate, jnp.result_type(float)))
+    return rate, 1 - rate if keep is None else cast(keep, rate.dtype)
+
+
 @always_jit("shared", "generator", "normalizing", "return_mask")
 def _drop(
     x: Array,
@@ -69,16 +80,15 @@ def _drop(
     return_mask: bool,
 ) -> Array | tuple[Array, Array]:
     x = jnp.asarray(x)
-    dtype, wide, default_float = x.dtype, working_dtype(x.dtype), jnp.result_type(float)
-    rate = lax.stop_gradient(cast(rate, default_float))
-    keep = 1 - rate if keep is None else cast(keep, default_float)
+    dtype, wide = x.dtype, working_dtype(x.dtype)
+    rate, keep = rate_and_keep(rate, keep)
     if deterministic is not None:
         rate, keep = jnp.where(deterministic, 0, rate), jnp.where(deterministic, 1, keep)
 
     # A kept element becomes `scale * x + shift`, and a dropped one `fill`.
     variance = keep * (1 + _SELU_FLOOR**2 * rate)
     divisor = jnp.where(keep > 0, jnp.sqrt(variance) if normalizing else keep, jnp.inf)
-    validity = nan_unless(UNIT_INTERVAL.contains(rate), default_float)
+    validity = nan_unless(UNIT_INTERVAL.contains(rate), rate.dtype)
     scale = validity / divisor
     shift, fill = -scale * _SELU_FLOOR * rate, scale * _SELU_FLOOR * keep
     affine = [cast(number, wide) for number in (scale, shift, fill if normalizing else 0 * scale)]
@@ -130,10 +140,10 @@ def _dropout(
     if deterministic is True or (type(rate) is float and rate == 0):
         x = jnp.asarray(x)
         return (x, jnp.ones_like(x, bool)) if return_mask else x
-    # Subtracting before `jit` rounds the rate gives the probability that Flax uses, to the bit.
-    keep = 1.0 - float(rate) if isinstance(rate, float) else None
     switch = None if deterministic is False else deterministic
-    return _drop(x, key, rate, keep, switch, shared, generator, normalizing, return_mask)
+    return _drop(
+        x, key, rate, python_keep(rate), switch, shared, generator, normalizing, return_mask
+    )
 
 
 class _Keywords(TypedDict, total=False):

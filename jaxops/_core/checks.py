@@ -111,23 +111,23 @@ def as_mask(name: str, value: Any) -> Any:
     return mask
 
 
-def as_key(key: Any) -> Any:
+def as_key(key: Any, name: str = "key", without: str = "deterministic=True") -> Any:
     """Checks for a single key, typed or raw."""
     if key is None:
         raise ValueError(
-            "`key` is None, but random numbers are needed. Pass a key such as jax.random.key(0), "
-            "or deterministic=True."
+            f"`{name}` is None, but random numbers are needed. Pass a key such as "
+            f"jax.random.key(0), or {without}."
         )
-    key = as_array("key", key)
+    key = as_array(name, key)
     typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     if not typed and (key.dtype != np.uint32 or key.ndim == 0):
         raise TypeError(
-            f"`key` must be a PRNG key such as jax.random.key(0), got dtype {key.dtype} and shape "
-            f"{key.shape}."
+            f"`{name}` must be a PRNG key such as jax.random.key(0), got dtype {key.dtype} and "
+            f"shape {key.shape}."
         )
     if key.ndim != (0 if typed else 1):
         raise ValueError(
-            f"`key` must be a single key, got shape {key.shape}. Use jax.vmap for many."
+            f"`{name}` must be a single key, got shape {key.shape}. Use jax.vmap for many."
         )
     return key
 

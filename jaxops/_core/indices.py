@@ -13,14 +13,18 @@ def fits_iotas(shape: Shape) -> bool:
     return not any(isinstance(size, int) and size >= 2**32 for size in shape)
 
 
-def flat_indices(shape: Shape) -> tuple[Array, Array]:
-    """Returns the high and low words of each element's row-major index."""
+def flat_indices(shape: Shape, row_starts: bool = False) -> tuple[Array, Array]:
+    """Returns the high and low words of each element's row-major index.
+
+    With `row_starts`, it returns only the first element's along the last axis.
+    """
     size = math.prod(shape)
     may_carry = not isinstance(size, int) or size > 2**32
-    high = low = jnp.zeros(shape, np.uint32)
+    shown = (*shape[:-1], 1) if row_starts else shape
+    high = low = jnp.zeros(shown, np.uint32)
     for axis, length in enumerate(shape):
         factor = jnp.asarray(length, np.uint32)
-        index = lax.broadcasted_iota(np.uint32, shape, axis)
+        index = lax.broadcasted_iota(np.uint32, shown, axis)
         next_low = low * factor + index
         if may_carry and axis:
             high = (

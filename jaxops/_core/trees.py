@@ -31,10 +31,19 @@ def per_leaf(cotangents: Tree, like: Tree) -> list[Tree]:
 
 def sum_of_present(*parts: Tree) -> Tree:
     """Adds up the parts that are not None. It returns None if all are."""
-    present = [part for part in parts if part is not None]
-    return functools.reduce(operator.add, present) if present else None
+    return _combined(operator.add, parts)
 
 
 def flatten(tree: Tree, is_leaf: Function | None = None) -> tuple[list[Tree], Tree]:
     """Calls `jax.tree.flatten`, whose second result has no type that a checker can read."""
     return jax.tree.flatten(tree, is_leaf)
+
+
+def all_present(*conditions: Tree) -> Tree:
+    """Returns where all the conditions that are not None hold. It returns None if all are."""
+    return _combined(operator.and_, conditions)
+
+
+def _combined(operation: Function, parts: Iterable[Tree]) -> Tree:
+    present = [part for part in parts if part is not None]
+    return functools.reduce(operation, present) if present else None

@@ -1,15 +1,13 @@
 """What a loss on rows of logits must provide, to run on whole logits or inside a fused head."""
 
 import abc
-import functools
-import operator
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import jax
 from jax import Array
 
-from jaxops._core.trees import any_leaf, sum_of_present
+from jaxops._core.trees import all_present, any_leaf, sum_of_present
 from jaxops._core.types import Shape, Tree
 from jaxops._math.classes import Classes
 from jaxops._math.logits import Logits
@@ -40,7 +38,7 @@ class Given(NamedTuple):
     @property
     def masked(self) -> Array:
         """The tokens whose weights are all 0."""
-        return functools.reduce(operator.and_, (w == 0 for w in jax.tree.leaves(self.weights)))
+        return all_present(*(weight == 0 for weight in jax.tree.leaves(self.weights)))
 
     def weigh(self, terms: Tree) -> Array:
         """Returns each token's loss."""

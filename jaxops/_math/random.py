@@ -9,8 +9,10 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxops._core.arrays import cast
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.indices import fits_iotas, flat_indices
+from jaxops._core.settings import setting
 from jaxops._core.sharding import sharded_as
 from jaxops._core.types import Shape, Tree
 
@@ -18,6 +20,8 @@ Generator = Literal["jax", "fast"]
 GENERATORS = ("jax", "fast")
 
 _THREEFRY = "threefry2x32"
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_KEY_PARITY = np.uint32(0x1BD11BDA)
 _GOLDEN = np.uint32(0x9E3779B9)
 
 
@@ -55,6 +59,31 @@ def bernoulli(
         words = jax.random.bits(jax.random.wrap_key_data(words, impl=impl), (2,), np.uint32)
     bits = sharded_as(sharding, lambda words: _fast_bits(words, shape), words)
     return (bits >> 8).astype(np.int32) < jnp.ceil(p * 2**24).astype(np.int32)
+
+
+def draws_in_parts(impl: Tree, shape: Shape) -> bool:
+    """Tells whether each draw of this PRNG is `threefry` of the key and the draw's position."""
+    return bool(setting("jax_threefry_partitionable")) and impl == _THREEFRY and fits_iotas(shape)
+
+
+def threefry(key: Tree, high: Array, low: Array) -> tuple[Array, Array]:
+    """Hashes positions with the key's two words, in the 20 rounds of Threefry-2x32."""
+    schedule = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
+    a, b = high + schedule[0], low + schedule[1]
+    for group in range(1, 6):
+        for rotation in _ROTATIONS[(group - 1) % 2]:
+            a = a + b
+            b = a ^ ((b << rotation) | (b >> (32 - rotation)))
+        a, b = a + schedule[group % 3], b + (schedule[(group + 1) % 3] + group)
+    return a, b
+
+
+def threefry_uniform(key: Tree, high: Array, low: Array, dtype: np.dtype) -> Array:
+    """Returns the draws of `jax.random.uniform` at these positions, where `draws_in_parts`."""
+    a, b = threefry(key, high, low)
+    if dtype == np.float32:  # The leading bits are the digits of a fraction.
+        return cast(cast((a ^ b) >> 9, np.int32), dtype) * 2.0**-23
+    return cast(a, dtype) * 2.0**-32 + cast(b >> 12, dtype) * 2.0**-52
 
 
 def _mix(x: Array, first: Array | np.uint32, second: Array | np.uint32) -> Array:

@@ -14,19 +14,14 @@ from jax.typing import DTypeLike
 
 from jaxops._backends.cpu.fusion import computed_once
 from jaxops._core import compat
-from jaxops._core.indices import fits_iotas, flat_indices
-from jaxops._core.settings import setting
+from jaxops._core.indices import flat_indices
 from jaxops._core.types import Shape, Tree
-from jaxops._math.random import successes, uniform_draws
-
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_KEY_PARITY = np.uint32(0x1BD11BDA)
+from jaxops._math.random import draws_in_parts, successes, threefry, uniform_draws
 
 
 @uniform_draws.variant("cpu")
 def _uniform_draws(words: Array, *, impl: Tree, shape: Shape, dtype: DTypeLike) -> Array:
-    partitionable = setting("jax_threefry_partitionable")
-    if partitionable and impl == "threefry2x32" and fits_iotas(shape):
+    if draws_in_parts(impl, shape):
         impl = _FUSED_THREEFRY
     return uniform_draws.plain(words, impl=impl, shape=shape, dtype=dtype)
 
@@ -37,14 +32,7 @@ def _successes(draws: Array, p: Array) -> Array:
 
 
 def _unrolled_threefry(key: Array, width: int, shape: Shape) -> Array:
-    schedule = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
-    high, low = flat_indices(shape)
-    a, b = high + schedule[0], low + schedule[1]
-    for group in range(1, 6):
-        for rotation in _ROTATIONS[(group - 1) % 2]:
-            a = a + b
-            b = a ^ ((b << rotation) | (b >> (32 - rotation)))
-        a, b = a + schedule[group % 3], b + (schedule[(group + 1) % 3] + group)
+    a, b = threefry(key, *flat_indices(shape))
     if width < 64:
         return a ^ b
     with compat.enable_x64(True):  # JAX lowers this outside the caller's `with`.
