@@ -29,5 +29,5 @@ class Dispatched(Opaque):
 
         return register
 
-    def replacement(self, platform: str) -> Function | None:
+    def replacement(self, platform: str, exporting: bool) -> Function | None:
         return self.variants.get(platform)

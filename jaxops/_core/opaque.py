@@ -48,15 +48,16 @@ class Call:
         return jax.tree.leaves(self.apply(self.function.plain, *leaves))
 
     def bind(self, *leaves: Array) -> Tree:
-        traced = _plain_form.trace(self, *leaves)
-        results = _opaque_p.bind(*leaves, call=self, jaxpr=traced.jaxpr)
+        traced, early = _form.trace(self, self.function.plain, *leaves), self.function.early(self)
+        shown = {} if early is None else {"early": _form.trace(self, early, *leaves).jaxpr}
+        results = _opaque_p.bind(*leaves, call=self, jaxpr=traced.jaxpr, **shown)
         return jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _plain_form(call: Call, *leaves: Array) -> Tree:
-    """Stands for a call's plain form. It is only traced, and equal calls share one trace."""
-    return call.apply(call.function.plain, *leaves)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _form(call: Call, f: Function, *leaves: Array) -> Tree:
+    """Stands for one form of a call. It is only traced, and equal calls share one trace."""
+    return call.apply(f, *leaves)
 
 
 class Opaque:
@@ -69,8 +70,15 @@ class Opaque:
         leaves, tree = jax.tree.flatten(arguments)
         return Call(self, tree, tuple(options.items()), current_settings()).bind(*leaves)
 
-    def replacement(self, platform: str) -> Function | None:
+    def replacement(self, platform: str, exporting: bool) -> Function | None:
         """Returns what to lower on this platform in the place of `plain`, if anything."""
+        return None
+
+    def early(self, call: Call) -> Function | None:
+        """Returns a replacement that the jaxpr must show too, if there is one.
+
+        JAX gives a `custom_partitioning` its devices only if it finds it there before lowering.
+        """
         return None
 
     def jvp(self, call: Call, primals: Sequence[Array], tangents: Sequence[Array]) -> Tree:
@@ -102,14 +110,22 @@ def batched_by(rule: Function) -> Callable[[Function], Opaque]:
     return functools.partial(_WithBatchingRule, rule)
 
 
-def _evaluate(*leaves: Array, call: Call, jaxpr: ClosedJaxpr) -> Sequence[Array]:
+def _evaluate(*leaves: Array, call: Call, jaxpr: ClosedJaxpr, **_: object) -> Sequence[Array]:
     return jaxpr_as_fun(jaxpr)(*leaves)
 
 
-def _evaluate_on(platform: str, *leaves: Array, call: Call, jaxpr: ClosedJaxpr) -> Sequence[Array]:
-    if (replacement := call.function.replacement(platform)) is None:
-        return jaxpr_as_fun(jaxpr)(*leaves)
-    return jax.tree.leaves(call.apply(replacement, *leaves))
+def _lower(
+    platform: str, context: Tree, *values: Tree, call: Call, jaxpr: ClosedJaxpr, **_: object
+) -> Tree:
+    exporting = context.module_context.lowering_parameters.for_export
+    replacement = call.function.replacement(platform, exporting)
+
+    def evaluate(*leaves: Array) -> Sequence[Array]:
+        if replacement is None:
+            return jaxpr_as_fun(jaxpr)(*leaves)
+        return jax.tree.leaves(call.apply(replacement, *leaves))
+
+    return mlir.lower_fun(evaluate, multiple_results=True)(context, *values)
 
 
 def _transpose(cotangents: Tree, *args: Tree, call: Call, **_: object) -> list[Array | None]:
@@ -127,9 +143,8 @@ def _batch(leaves: Sequence[Array], dims: Dims, *, call: Call, **_: object) -> T
 
 # On its own, as under `disable_jit`, it runs the plain form, which is right on any device.
 _opaque_p = call_primitive("opaque", _evaluate, _batch)
-_opaque_p.def_effectful_abstract_eval(lambda *_, call, jaxpr: (jaxpr.out_avals, jaxpr.effects))
-ad.primitive_jvps[_opaque_p] = lambda *args, call, jaxpr: call.function.jvp(call, *args)
+_opaque_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
+ad.primitive_jvps[_opaque_p] = lambda *args, call, **_: call.function.jvp(call, *args)
 ad.primitive_transposes[_opaque_p] = _transpose
 for _lowering, _platform in _PLATFORMS.items():
-    _rule = mlir.lower_fun(functools.partial(_evaluate_on, _platform), multiple_results=True)
-    mlir.register_lowering(_opaque_p, _rule, _lowering)
+    mlir.register_lowering(_opaque_p, functools.partial(_lower, _platform), _lowering)
