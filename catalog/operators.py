@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 import jaxops
-from catalog import definitions, peers
+from catalog import attention, definitions, peers
 from catalog.activations import ACTIVATIONS, BY_LABEL, NUMPY
 from catalog.peers import Peers
 
@@ -35,7 +35,7 @@ class Operator:
     """
 
     name: str
-    kind: str  # "elementwise", "rows", "loss" or "head"
+    kind: str  # "elementwise", "rows", "loss", "head" or "attention"
     definition: Callable
     arguments: dict
     options: dict = dataclasses.field(default_factory=dict)
@@ -146,6 +146,21 @@ _HEADS = _STUDENT | {
     "teacher_kernel": uniform(-1, 1, 3, VOCABULARY),
 }
 _CHUNKS, _SPEED, _MEMORY = {"chunk_size": 4}, {"optimize": "speed"}, {"optimize": "memory"}
+_QKV = {
+    "query": uniform(-1, 1, BATCH, 3, WIDTH, 2),
+    "key": uniform(-1, 1, BATCH, 5, WIDTH, 2),
+    "value": uniform(-1, 1, BATCH, 5, WIDTH, 2),
+}
+_SCORE_OPTIONS = {
+    "bias": uniform(-1, 1, WIDTH, 3, 5),
+    "scale": uniform(0.5, 1),
+    "softcap": uniform(1, 2),
+    "sinks": uniform(-1, 1, WIDTH),
+    "key_value_seq_lengths": np.int32([5, 2, 4, 5, 1, 3, 0, 5]),
+}
+_attention = functools.partial(
+    _row, "attention", "dot_product_attention", definition=attention.dot_product_attention
+)
 
 OPERATORS = [
     *map(_activation, ACTIVATIONS),
@@ -238,6 +253,13 @@ OPERATORS = [
         "(memory)",
         peers.DISTILLING_HEAD,
         _MEMORY,
+    ),
+    _attention(_QKV | {"mask": uniform(0, 1, BATCH, 1, 3, 5) < 0.6}, {"is_causal": True}),
+    _attention(
+        _QKV | _SCORE_OPTIONS | {"dropout_key": KEY},
+        {"dropout_rate": 0.3, "return_logsumexp": True},
+        "(all)",
+        combine=lambda result: result[0] + result[1][..., None].astype(result[0].dtype),
     ),
 ]
 BY_NAME = {op.label: op for op in OPERATORS}

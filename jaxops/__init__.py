@@ -29,6 +29,7 @@ from jaxops._activations.smooth import (
     tanh_shrink,
 )
 from jaxops._activations.softmax import log_softmax, softmax
+from jaxops._attention.function import dot_product_attention
 from jaxops._losses.binary import binary_cross_entropy_with_logits
 from jaxops._losses.cross_entropy import cross_entropy
 from jaxops._losses.distillation import distillation_loss, linear_distillation_loss
@@ -54,6 +55,7 @@ __all__ = [
     "celu",
     "cross_entropy",
     "distillation_loss",
+    "dot_product_attention",
     "dropout",
     "elu",
     "geglu",

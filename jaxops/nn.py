@@ -1,7 +1,7 @@
 """A stand-in for `jax.nn`: `from jaxops import nn` is the whole switch.
 
 Each activation that the two share has the signature and the function of `jax.nn`, and runs on
-jaxops. Every other name is JAX's own.
+jaxops. So does `dot_product_attention`. Every other name is JAX's own.
 """
 
 import math as _math
@@ -20,6 +20,7 @@ from jaxops._activations.gated import glu
 from jaxops._activations.piecewise import hard_swish
 from jaxops._activations.rectifiers import celu, elu, relu6
 from jaxops._activations.smooth import log_sigmoid, mish, sigmoid, soft_sign, tanh
+from jaxops._attention.stand_in import attention_or_none as _attention_or_none
 from jaxops._core.checks import as_array as _as_array
 from jaxops._core.elementwise import defaults_compiled_in as _defaults_compiled_in
 from jaxops._core.types import Input as _Input
@@ -102,12 +103,44 @@ def silu(x: _Input) -> _jax.Array:
     return _smooth.silu(x)
 
 
+def dot_product_attention(
+    query: _Input,
+    key: _Input,
+    value: _Input,
+    bias: _Input | None = None,
+    mask: _Input | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: _Input | None = None,
+    key_value_seq_lengths: _Input | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: _typing.Literal["xla", "cudnn"] | None = None,
+    return_residual: bool = False,
+) -> _jax.Array | tuple[_jax.Array, _jax.Array]:
+    """Applies `jaxops.dot_product_attention`. A query without a key gets what JAX gives it.
+
+    JAX's own code runs for `implementation="cudnn"`, for a call that ours would refuse, and in half
+    precision up to 2,048 keys where cuDNN does not apply.
+    """
+    arguments: dict[str, _typing.Any] = dict(locals())
+    del arguments["return_residual"]
+    if implementation == "cudnn" or (found := _attention_or_none(**arguments)) is None:
+        asked: _typing.Any = (
+            {"return_residual": True} if return_residual else {}
+        )  # JAX 0.7 has none.
+        return _jax.nn.dot_product_attention(**arguments | asked)
+    result, residual = found
+    return (result, residual.astype(result.dtype)) if return_residual else result
+
+
 swish = silu
 hard_silu = hard_swish
 initializers = _sys.modules[f"{__name__}.initializers"] = _jax.nn.initializers  # For `import`.
 
 __all__ = [
     "celu",
+    "dot_product_attention",
     "elu",
     "gelu",
     "glu",

@@ -25,6 +25,7 @@ SECTIONS = {
     "_stochastic": "Random operators",
     "_norms": "Normalisation",
     "_losses": "Losses",
+    "_attention": "Attention",
 }
 INTRODUCTION = """# API reference
 

@@ -1,11 +1,16 @@
 """Variants for GPUs and TPUs, where products must be large, and passes over memory few."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._attention.operands import Method, Operands
+from jaxops._attention.rule import attention_backward, attention_forward
 from jaxops._core.arrays import cast, leveller
+from jaxops._core.logs import logger
 from jaxops._core.sharding import visible_devices
 from jaxops._core.types import Tree
 from jaxops._heads.engine import in_order
@@ -36,3 +41,24 @@ def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Stan
 def _in_order(*arrays: Tree) -> Tree:
     is_alone = visible_devices(*jax.tree.leaves(arrays)) in (None, 1)
     return arrays if is_alone else lax.optimization_barrier(arrays)
+
+
+def _attention(
+    step: Tree, operands: Operands, *arrays: Tree, method: Method, **options: Tree
+) -> Tree:
+    """Multiplies half precision as it is."""
+    if (dtype := operands.inputs.query.dtype).itemsize == 2:
+        method = method._replace(dtype=dtype)
+    return step.in_tiles(operands, *arrays, method=method, **options)
+
+
+def _attention_on_gpu(step: Tree, *arrays: Tree, method: Method, **options: Tree) -> Tree:
+    if method.cudnn is None:
+        return _attention(step, *arrays, method=method, **options)
+    logger.debug("%s runs on cuDNN.", step.plain.__name__)
+    return step.on_cudnn(*arrays, method=method, **options)
+
+
+for _step in (attention_forward, attention_backward):
+    _step.variant("tpu")(functools.partial(_attention, _step))
+    _step.variant("gpu")(functools.partial(_attention_on_gpu, _step))

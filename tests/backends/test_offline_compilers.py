@@ -1,8 +1,12 @@
 """What the H100's and the TPU's compilers state exactly. Each needs its extra installed."""
 
+import functools
+
 import jax
+import jax.numpy as jnp
 import pytest
 
+import jaxops
 from benchmarks import heads
 from benchmarks.offline.__main__ import compile_for
 from benchmarks.offline.targets import TARGETS
@@ -50,3 +54,49 @@ def test_an_operator_stores_no_float32_copy(target, label):
     op = BY_NAME[label]
     work = Work.of(op.peers, [op], "", (16384, 1024), "bfloat16")
     assert compile_for(target, work, op.ours)[1]["temporary_bytes"] < 4 * 16384 * 1024
+
+
+def _scanned(f):
+    return lambda q, *others: jax.lax.scan(lambda q, _: (f(q, *others), None), q, length=3)[0]
+
+
+def _mapped(f):
+    def run(*arrays):
+        return jax.vmap(f, 1, 1)(*(x.reshape(-1, 2, *x.shape[1:]) for x in arrays))
+
+    return run
+
+
+def _in_shard_map(f):
+    return jax.shard_map(f, in_specs=jax.P("d"), out_specs=jax.P("d"))
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, jax.checkpoint, _scanned, _mapped, _in_shard_map], ids=lambda f: f.__name__
+)
+def test_cudnn_runs_once_each_way_on_its_own_shard(target, wrap, devices):
+    """The mask is whole on every device, as that of Flax's `make_causal_mask` is."""
+    if target is not TARGETS["h100"]:
+        pytest.skip("cuDNN is NVIDIA's")
+    mesh, batch, length = target.mesh(d=devices), 24, 256
+    attend = functools.partial(jaxops.dot_product_attention, implementation="cudnn")
+
+    def loss(q, k, v, mask):
+        return jnp.float32(
+            wrap(lambda q, k, v, mask: attend(q, k, v, mask=mask))(q, k, v, mask)
+        ).sum()
+
+    def abstract(shape, dtype, *axes):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P(*axes)))
+
+    q, k = (abstract((batch, length, heads, 64), jnp.bfloat16, "d") for heads in (4, 2))
+    mask = abstract((batch, 1, length, length), bool)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        program, facts = target.compile(jax.grad(loss, (0, 1, 2)), q, k, k, mask)
+    calls = [(step, body) for step, body, _ in program.executed() if "__cudnn$fmha" in step.text]
+    assert len(calls) == 2
+    assert {body[name].results[0].shape[0] for step, body in calls for name in step.operands} == {
+        batch // devices
+    }
+    assert facts["collective_bytes"] == 0

@@ -61,7 +61,11 @@ def program_that_calls(name):
 
 @pytest.mark.parametrize(
     ("name", "platform"),
-    [case(*key, always=key[1] == "gpu" and key[0] not in HEADS) for key in VARIANTS],
+    [
+        case(*key, always=key[1] == "gpu" and key[0] not in HEADS)
+        for key in VARIANTS
+        if "attention" not in key[0]  # Its own tests run each variant against the definition.
+    ],
 )
 def test_a_variant_agrees_with_the_plain_form(name, platform, monkeypatch):
     monkeypatch.setattr("jaxops._heads.backward._LOGITS_PER_BLOCK", 1)

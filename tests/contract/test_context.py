@@ -96,7 +96,7 @@ def test_matmul_precision_reaches_the_backward_pass(op, wrapper):
     assert all("[HIGHEST, HIGHEST]" in product for product in products)
 
 
-@each([op for op in OPERATORS if "key" in op.arguments], always={"dropout"})
+@each([op for op in OPERATORS if op.elementwise and "key" in op.arguments], always={"dropout"})
 @pytest.mark.parametrize("wrapper", ["plain", "jit"])
 @pytest.mark.parametrize(
     "setting",

@@ -121,6 +121,7 @@ def test_float64(op):
 def test_dtypes_by_eval_shape(op, dtype, wide):
     """The inputs have `dtype` and the parameters the default float type."""
     inputs = {op.input, "up", "kernel", "teacher_logits", "teacher_x", "teacher_kernel"}
+    inputs |= {"key", "value"} if op.kind == "attention" else set()
     parameters = widen(op.arguments) if wide else op.arguments
     arguments = {k: v.astype(dtype) if k in inputs else v for k, v in parameters.items()}
     if "bias" in arguments and "kernel" in arguments:

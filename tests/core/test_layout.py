@@ -19,6 +19,7 @@ LAYERS = [
     {"_backends"},
     {"_flax"},
     {"nn"},
+    {"_attention"},  # Its argument `implementation` names a platform's library.
     OPERATORS,
     {"_heads"},
     {"_math"},

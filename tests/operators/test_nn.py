@@ -35,13 +35,15 @@ def test_the_same_signature(name):
     ours, theirs = parameters(getattr(nn, name)), parameters(getattr(jax.nn, name))
     if name == "tanh":  # JAX's takes its operand only by position.
         ours, theirs = len(ours), len(theirs)
+    if name == "dot_product_attention":  # JAX 0.7 lacks the last one.
+        ours = ours[: max(len(theirs), len(ours) - 1)]
     assert ours == theirs
 
 
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
-        *((name, ()) for name in OURS),
+        *((name, ()) for name in OURS if name != "dot_product_attention"),
         *(("leaky_relu", (0.3,)), ("elu", (2.0,)), ("celu", (2.0,)), ("gelu", (False,))),
         *(("glu", (0,)), ("softmax", (0, X > 0)), ("log_softmax", (None,))),
     ],
@@ -87,3 +89,51 @@ def test_jet(name):
         for f in (getattr(nn, name), stock.get(name, getattr(jax.nn, name)))
     )
     assert_close(ours, theirs, 1e-5)
+
+
+QKV = np.random.default_rng(0).standard_normal((3, 2, 6, 2, 8), np.float32)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True, "mask": np.arange(6) > 0, "bias": QKV[0, 0, :, 0, :6]},
+        {"query_seq_lengths": np.int32([3, 6]), "key_value_seq_lengths": np.int32([0, 4])},
+        {"local_window_size": (-1, 2), "scale": 0.2},
+        {"local_window_size": (-1, -1)},  # Ours refuses it.
+    ],
+    ids=lambda options: " ".join(options),
+)
+def test_attention_gives_stocks_results_also_for_a_query_without_a_key(options):
+    def results(module):
+        def attend(qkv):
+            return module.dot_product_attention(qkv[0], *qkv[1:, :, :, :1], **options)
+
+        y, pull = jax.vjp(attend, QKV)
+        return y, *pull(QKV[1])
+
+    for ours, stock in zip(
+        *quick_jit(lambda: (results(jaxops.nn), results(jax.nn)))(), strict=True
+    ):
+        assert_allclose(ours, stock, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "keys", "is_ours"),
+    [("float32", 8, True), ("bfloat16", 2048, False), ("bfloat16", 2049, True)],
+)
+def test_short_attention_in_half_precision_stays_stocks(dtype, keys, is_ours):
+    x = jax.ShapeDtypeStruct((keys, 1, 4), dtype)  # cuDNN does not take this width.
+    assert (
+        "jaxops_opaque" in str(jax.make_jaxpr(jaxops.nn.dot_product_attention)(x, x, x))
+    ) == is_ours
+
+
+def test_attentions_residual_is_stocks():
+    if "return_residual" not in inspect.signature(jax.nn.dot_product_attention).parameters:
+        pytest.skip("this JAX has none")
+    options = {"mask": np.tri(6, k=-1, dtype=bool), "return_residual": True}
+    ours, stock = (
+        module.dot_product_attention(*QKV, **options)[1] for module in (jaxops.nn, jax.nn)
+    )
+    assert_allclose(ours, stock, 1e-5)

@@ -1,6 +1,7 @@
 """Variants for XLA's CPU compiler."""
 
 from jaxops._backends.cpu import (
+    attention,
     exponentials,
     fusion,
     gates,
@@ -13,6 +14,7 @@ from jaxops._backends.cpu import (
 )
 
 __all__ = [
+    "attention",
     "exponentials",
     "fusion",
     "gates",

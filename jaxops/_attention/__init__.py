@@ -1,0 +1,1 @@
+"""Dot-product attention that never holds all its scores."""

@@ -1,0 +1,308 @@
+"""Checks attention's arguments, and brings them into the form of `operands.py`."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.lax import PrecisionLike
+
+from jaxops._attention.operands import Dropout, Inputs, Operands, Rules, numbers_along
+from jaxops._core.arrays import cast, working_dtype
+from jaxops._core.checks import (
+    FINITE,
+    POSITIVE,
+    UNIT_INTERVAL,
+    Domain,
+    as_array,
+    as_bool,
+    as_int,
+    as_key,
+    as_mask,
+    as_real,
+    as_scalar,
+    check_broadcasts_to,
+    check_option,
+    concrete,
+    is_floating,
+    nan_unless,
+    shape_of,
+)
+from jaxops._core.indices import flat_indices
+from jaxops._core.types import AnyArray, Input, Shape, Tree
+from jaxops._math.random import bernoulli, draws_in_parts
+from jaxops._stochastic import needs_key, python_keep, rate_and_keep
+
+Implementation = Literal["xla", "cudnn"] | None
+Window = int | Sequence[int | None] | None
+_FAR = 2**30  # No sequence is this long, and twice it fits an int32.
+
+
+class Arguments(NamedTuple):
+    """The checked arrays of a call, in the shapes that the user gave."""
+
+    query: Tree
+    key: Tree
+    value: Tree
+    bias: Tree = None
+    mask: Tree = None
+    scale: Tree = None
+    softcap: Tree = None
+    sinks: Tree = None
+    query_seq_lengths: Tree = None
+    key_value_seq_lengths: Tree = None
+    query_offset: Tree = None
+    segment_ids: Tree = None
+    dropout: Tree = None  # The key, the rate, and `python_keep` of the rate.
+
+
+class Statics(NamedTuple):
+    """The static arguments of a call."""
+
+    left: int | None  # How far a query sees to each side.
+    right: int | None
+    broadcast_dropout: bool
+    precision: PrecisionLike
+    implementation: Implementation
+    return_logsumexp: bool
+    python_scale: float | None  # It is static only in half precision, where cuDNN needs that.
+    only_on_cudnn: bool = False  # If it does not apply, the results are then None.
+
+
+def check_arguments(
+    query: Input,
+    key: Input,
+    value: Input,
+    bias: Input | None = None,
+    mask: Input | None = None,
+    *,
+    scale: Input | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: Input | None = None,
+    key_value_seq_lengths: Input | None = None,
+    local_window_size: Window = None,
+    query_offset: Input = 0,
+    segment_ids: Input | tuple[Input, Input] | None = None,
+    softcap: Input | None = None,
+    sinks: Input | None = None,
+    dropout_key: Input | None = None,
+    dropout_rate: Input = 0.0,
+    broadcast_dropout: bool = False,
+    precision: PrecisionLike = None,
+    implementation: Implementation = None,
+    return_logsumexp: bool = False,
+) -> tuple[Arguments, Statics]:
+    q, k, v = as_real("query", query), as_real("key", key), as_real("value", value)
+    *batch, heads, queries, keys = scores = _scores_shape(*map(shape_of, (q, k, v)))
+    if bias is not None and as_array("bias", bias).dtype == bool:
+        raise TypeError("`bias` must hold floats, got booleans. Pass those as `mask`.")
+    if mask is not None and is_floating(as_array("mask", mask).dtype):
+        raise TypeError(
+            "`mask` must be boolean, got floats. Pass a mask of 0 and -inf as `bias`, and one of "
+            "1 and 0 as `mask != 0`."
+        )
+    bias, mask = None if bias is None else as_real("bias", bias), as_mask("mask", mask)
+    check_broadcasts_to("bias", bias, scores, "the scores")
+    check_broadcasts_to("mask", mask, scores, "the scores")
+    if sinks is not None and shape_of(sinks := as_real("sinks", sinks)) != (heads,):
+        raise ValueError(
+            f"`sinks` must have shape ({heads},), one per head, got {shape_of(sinks)}."
+        )
+    if implementation is not None:
+        check_option("implementation", implementation, ("xla", "cudnn"))
+    if scale is None and isinstance(width := q.shape[-1], int):
+        scale = 1 / math.sqrt(width or 1)
+    scale = None if scale is None else as_scalar("scale", scale, FINITE)
+    starts_at_0 = type(query_offset) is int and query_offset == 0
+    arguments = Arguments(
+        q,
+        k,
+        v,
+        bias,
+        mask,
+        scale,
+        None if softcap is None else as_scalar("softcap", softcap, POSITIVE),
+        sinks,
+        _check_lengths("query_seq_lengths", query_seq_lengths, tuple(batch)),
+        _check_lengths("key_value_seq_lengths", key_value_seq_lengths, tuple(batch)),
+        None if starts_at_0 else _integers("query_offset", query_offset, tuple(batch), "the batch"),
+        _check_segments(segment_ids, (*batch, queries), (*batch, keys)),
+        _check_dropout(dropout_key, dropout_rate),
+    )
+    statics = Statics(
+        *_check_window(local_window_size, as_bool("is_causal", is_causal)),
+        as_bool("broadcast_dropout", broadcast_dropout),
+        precision,
+        implementation,
+        as_bool("return_logsumexp", return_logsumexp),
+        float(scale) if isinstance(scale, float) and q.dtype.itemsize == 2 else None,
+    )
+    return arguments, statics
+
+
+def _scores_shape(query: Shape, key: Shape, value: Shape) -> Shape:
+    if len(query) < 3:
+        raise ValueError(f"`query` must have shape [..., length, heads, width], got {query}.")
+    if len(key) != len(query) or (key[:-3], key[-1]) != (query[:-3], query[-1]):
+        raise ValueError(
+            f"`key` must have shape [..., length, heads, width], with the batch and the width of "
+            f"`query`, {query}, got {key}."
+        )
+    if value[:-1] != key[:-1]:
+        raise ValueError(
+            f"`value` must have the shape of `key`, {key}, but for its width, got {value}."
+        )
+    if key[-2] == 0 or query[-2] % key[-2] != 0:
+        raise ValueError(
+            f"The heads of `key`, {key[-2]}, must divide those of `query`, {query[-2]}. The axes "
+            "are [..., length, heads, width]: from PyTorch's layout, swap length and heads."
+        )
+    return *query[:-3], query[-2], query[-3], key[-3]
+
+
+def _integers(name: str, value: Input, shape: Shape, target: str) -> AnyArray:
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"`{name}` must hold integers, got dtype {array.dtype}. Use astype(int).")
+    check_broadcasts_to(name, array, shape, target)
+    return array
+
+
+def _check_lengths(name: str, lengths: Input | None, batch: Shape) -> AnyArray | None:
+    if lengths is None:
+        return None
+    array = _integers(name, lengths, batch, "the batch")
+    if (known := concrete(array)) is not None and (known < 0).any():
+        raise ValueError(f"`{name}` must be at least 0, got {known.min()}.")
+    return array
+
+
+def _check_segments(ids: Tree, queries: Shape, keys: Shape) -> tuple[AnyArray, AnyArray] | None:
+    if ids is None:
+        return None
+    if not isinstance(ids, tuple | list):
+        if queries != keys:
+            raise ValueError(
+                f"There are {queries[-1]} queries and {keys[-1]} keys, so `segment_ids` must be a "
+                "pair, with ids for each."
+            )
+        ids = ids, ids
+    if len(ids) != 2:
+        raise TypeError(
+            f"`segment_ids` must be an array or a pair of arrays, got {len(ids)} items."
+        )
+    return _integers("segment_ids", ids[0], queries, "the queries"), _integers(
+        "segment_ids", ids[1], keys, "the keys"
+    )
+
+
+def _check_window(window: Window, is_causal: bool) -> tuple[int | None, int | None]:
+    sides = window if isinstance(window, Sequence) else (window, window)
+    if len(sides) != 2:
+        raise ValueError(
+            f"`local_window_size` must be a number or a pair (left, right), got {window}."
+        )
+    left, right = (None if n is None else as_int("local_window_size", n) for n in sides)
+    if left is not None and right is not None and left + right < 0:
+        raise ValueError(
+            f"`local_window_size` is {window}, which hides every key. For an open side, pass None."
+        )
+    left, right = (None if n is None else max(min(n, _FAR), -_FAR) for n in (left, right))
+    return left, min(right or 0, 0) if is_causal else right
+
+
+def _check_dropout(key: Input | None, rate: Input) -> Tree:
+    rate = as_scalar("dropout_rate", rate, UNIT_INTERVAL)
+    if key is not None or needs_key(False, rate):
+        key = as_key(key, "dropout_key", "dropout_rate=0")
+    if (known := concrete(rate)) is not None and known == 0:
+        return None
+    return key, rate, python_keep(rate)
+
+
+def as_operands(arguments: Arguments, statics: Statics) -> Operands:
+    """Brings traced arguments into the rank and the dtypes that the passes take."""
+    dtype = jnp.result_type(arguments.query, arguments.key, arguments.value)
+    wide = working_dtype(dtype)
+    *batch, queries, heads, width = arguments.query.shape
+    keys, key_heads = arguments.key.shape[-3:-1]
+    shape = (*batch, key_heads, heads // key_heads, queries, keys)
+
+    def grouped(x: Array) -> Array:
+        """Splits the axis of heads, in an array that broadcasts to `[..., N, T, S]`."""
+        x = lax.expand_dims(x, range(len(shape) - 1 - x.ndim))
+        return x.reshape(
+            *x.shape[:-3], *((1, 1) if x.shape[-3] == 1 else shape[-4:-2]), *x.shape[-2:]
+        )
+
+    def valid(x: Array, domain: Domain) -> Array:
+        return nan_unless(domain.contains(cast(x, wide)), wide)
+
+    scale = (
+        1 / jnp.sqrt(cast(jnp.asarray(width), wide))
+        if arguments.scale is None
+        else cast(arguments.scale, wide)
+    )
+    scale = grouped(scale * valid(scale, FINITE))
+    softcap, sinks = jax.tree.map(lambda x: cast(x, wide), (arguments.softcap, arguments.sinks))
+    if softcap is not None:
+        softcap = grouped(softcap * valid(softcap, POSITIVE))
+    inputs = Inputs(
+        cast(arguments.query, dtype).reshape(*batch, queries, *shape[-4:-2], width),
+        cast(arguments.key, dtype)[..., None, :],
+        cast(arguments.value, dtype)[..., None, :],
+        scale,
+        softcap,
+        jax.tree.map(grouped, arguments.bias),
+        None if sinks is None else grouped(sinks[:, None, None]),
+    )
+    rules = _rules(arguments, statics, (*batch, heads, queries, keys))
+    dropout = arguments.dropout and _dropout(
+        arguments.dropout,
+        (queries, keys) if statics.broadcast_dropout else (*batch, heads, queries, keys),
+        wide,
+    )
+    return Operands(inputs, *jax.tree.map(grouped, (rules, dropout)))
+
+
+def _rules(arguments: Arguments, statics: Statics, shape: Shape) -> Rules:
+    def per_sequence(x: Array) -> Array:
+        return lax.expand_dims(cast(x, np.int32), [*range(len(shape) - 3 - x.ndim), -3, -2, -1])
+
+    positions = queries = numbers_along(shape, -2)
+    if arguments.query_offset is not None:
+        positions += per_sequence(arguments.query_offset)
+    left, right = statics.left, statics.right
+    rules = Rules(
+        None if left is None else positions - left,
+        None if right is None else positions + right,
+        arguments.mask,
+    )
+    if (lengths := arguments.query_seq_lengths) is not None:
+        rules = rules._replace(query_exists=queries < per_sequence(lengths))
+    if (lengths := arguments.key_value_seq_lengths) is not None:
+        rules = rules._replace(key_exists=numbers_along(shape, -1) < per_sequence(lengths))
+    if arguments.segment_ids is not None:
+        ids = jax.tree.map(jnp.atleast_1d, arguments.segment_ids)
+        rules = rules._replace(
+            query_segments=ids[0][..., None, :, None], key_segments=ids[1][..., None, None, :]
+        )
+    return rules
+
+
+def _dropout(checked: Tree, shape: Shape, wide: np.dtype) -> Dropout:
+    key, (rate, keep) = checked[0], rate_and_keep(*checked[1:])
+    gain = cast(
+        nan_unless(UNIT_INTERVAL.contains(rate), keep.dtype) / jnp.where(keep > 0, keep, jnp.inf),
+        wide,
+    )
+    if key is None:
+        return Dropout(keep, gain, kept=keep > 0)
+    if not draws_in_parts(jax.random.key_impl(key), shape):
+        return Dropout(keep, gain, kept=bernoulli(key, keep, shape, None, "jax"))
+    return Dropout(
+        keep, gain, tuple(jax.random.key_data(key)), flat_indices(shape, row_starts=True)
+    )

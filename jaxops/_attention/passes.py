@@ -1,0 +1,208 @@
+"""The forward and the backward pass, tile by tile. With one tile, they are attention's definition.
+
+With `p` the softmax of a query's scores `z`, `g` its result's cotangent and `y` its result:
+
+    y = sum(p * value)        dz = p * (g . value - g . y)        d_value = p * g
+
+The forward pass keeps a running peak, and rescales its sums whenever that rises. The backward pass
+makes the scores again. Dropout multiplies `p` in `y` and `d_value`, and so `g . value` in `dz`.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._attention.operands import Attended, Inputs, Method, Operands
+from jaxops._attention.tiles import Tile, Walk
+from jaxops._core.arrays import cast, only_where, row_peak, row_sum
+from jaxops._core.sharding import vary_like
+from jaxops._core.trees import all_present
+from jaxops._core.types import Shape, Tree
+from jaxops._math.hints import stored
+from jaxops._math.logits import capped
+from jaxops._math.softmax import centred
+from jaxops._math.special import exp_nonpositive
+
+
+class _Scores:
+    """The scores of one tile, and what their gradient needs."""
+
+    def __init__(
+        self, operands: Operands, method: Method, tile: Tile, query: Array, clears_key: bool
+    ) -> None:
+        inputs, self._method, self._wide = operands.inputs, method, operands.inputs.scale.dtype
+        small = inputs.scale, inputs.softcap, inputs.bias, operands.rules, operands.dropout
+        scale, softcap, bias, rules, self._dropout = jax.tree.map(tile.take, small)
+        exists = None if rules.key_exists is None else rules.key_exists.mT
+        key, value = (tile.take(x, -1) for x in inputs[1:3])
+        self.key = only_where(key, exists if clears_key else None, 0)[..., 0, :, :]
+        self.value = only_where(value, exists, 0)[..., 0, :, :]
+        self._keys = tile.positions(-1)
+        # To scale the queries is cheaper, but in half precision it would round them.
+        is_wide = method.dtype == self._wide
+        z = self.product("gth,sh->gts", query * scale if is_wide else query, self.key)
+        z = self._uncapped = z if is_wide else z * scale
+        self._softcap = softcap
+        z = z if softcap is None else capped(z, softcap)
+        z = z if bias is None else z + cast(bias, self._wide)
+        visible = all_present(rules.allow(self._keys), tile.is_fresh(-1))
+        self.z = only_where(z, visible, -jnp.inf)
+        self._is_product = is_wide and softcap is None and bias is None
+
+    def product(self, axes: str, a: Array, b: Array, dtype: np.dtype | None = None) -> Array:
+        axes, dtype = (
+            "..." + axes.replace(",", ",...").replace(">", ">..."),
+            dtype or self._method.dtype,
+        )
+        options: Tree = {"precision": self._method.precision, "preferred_element_type": self._wide}
+        return jnp.einsum(axes, cast(a, dtype), cast(b, dtype), **options)
+
+    def exponentials(self, peak: Array) -> Array:
+        # Arithmetic after the product may be done twice, and rounded differently each time.
+        info = jnp.finfo(self._wide)
+        rounding = jnp.where(peak > -info.max / 2, info.eps * jnp.abs(peak), 0)
+        slack = None if self._is_product else rounding
+        return exp_nonpositive(centred(self.z, peak, slack))
+
+    @functools.cached_property
+    def _kept(self) -> Array:
+        return self._dropout(self._keys)
+
+    def dropped(self, x: Array) -> Array:
+        gain = None if self._dropout is None else self._dropout.gain
+        return x if gain is None else jnp.where(self._kept | jnp.isnan(gain), x * gain, 0)
+
+    def pull_cap(self, d_z: Array) -> tuple[Array, Array | None]:
+        """Returns the cotangents of the scores before the cap, and of the cap for each query."""
+        if self._softcap is None:
+            return d_z, None
+        each = jnp.broadcast_to(self._softcap, (*d_z.shape[:-1], 1))
+        return jax.vjp(capped, self._uncapped, each)[1](d_z)
+
+
+def _queries(operands: Operands, row: Tile) -> Array:
+    query = cast(row.take(operands.inputs.query, -2), operands.inputs.scale.dtype)
+    return only_where(query, jax.tree.map(row.take, operands.rules.query_exists), 0)
+
+
+def _zeros(inputs: Inputs, shape: Shape) -> Array:
+    return vary_like(jnp.zeros(shape, inputs.scale.dtype), inputs.query)
+
+
+def _fading(score: Array, peak: Array) -> Array:
+    return exp_nonpositive(centred(score, peak))
+
+
+def _reciprocal(total: Array) -> Array:
+    return 1 / jnp.where(total == 0, 1, total)
+
+
+def forward(operands: Operands, method: Method, sizes: Shape) -> Attended:
+    """Attends in tiles of `sizes`."""
+    inputs, walk = operands.inputs, Walk(operands, sizes)
+    width = inputs.value.shape[-1]
+
+    def attend_row(wholes: Attended, row: Tile) -> Attended:
+        query = _queries(operands, row)
+
+        def absorb(sums: Attended | None, tile: Tile) -> Attended:
+            scores = _Scores(operands, method, tile, query, clears_key=False)
+            peak = row_peak(scores.z, (-1,))
+            peak = peak if sums is None else jnp.maximum(sums.peak, peak)
+            e = scores.exponentials(peak)
+            result = scores.product("gts,sv->gtv", scores.dropped(e), scores.value)
+            total = row_sum(e, (-1,))
+            if sums is None:
+                return Attended(result, peak, total)
+            fading = _fading(sums.peak, peak)
+            return Attended(sums.result * fading + result, peak, sums.total * fading + total)
+
+        nothing = _zeros(inputs, (*sizes[:-1], 1))
+        sums = Attended(_zeros(inputs, (*sizes[:-1], width)), nothing - jnp.inf, nothing)
+        if inputs.sinks is not None:
+            sinks = row.take(inputs.sinks)
+            peak = nothing + lax.stop_gradient(sinks)
+            sums = sums._replace(peak=peak, total=_fading(sinks, peak))
+        is_all = inputs.sinks is None and row.counts[-1] == 1
+        result, peak, total = absorb(None, row) if is_all else walk.tiles(row, absorb, sums)
+        result = jnp.where(total == 0, 0, result * _reciprocal(total))
+        return Attended(
+            row.put(wholes.result, result, -2),
+            row.put(wholes.peak, peak),
+            row.put(wholes.total, total),
+        )
+
+    per_query = _zeros(inputs, (*inputs.scores_shape[:-1], 1))
+    return walk.rows(
+        attend_row,
+        Attended(_zeros(inputs, (*inputs.query.shape[:-1], width)), per_query, per_query),
+    )
+
+
+def backward(
+    operands: Operands,
+    attended: Attended,
+    cotangents: tuple[Array, Array | None],
+    wanted: Inputs,
+    method: Method,
+    sizes: Shape,
+) -> Inputs:
+    """Returns the `wanted` gradients, from the cotangents of the result and of the logsumexp."""
+    inputs, walk, wide = operands.inputs, Walk(operands, sizes), operands.inputs.scale.dtype
+    # The scores' gradient would underflow in float16.
+    gradient_dtype = wide if method.dtype == np.float16 else method.dtype
+
+    def pull_row(sums: Inputs, row: Tile) -> Inputs:
+        query, scale = _queries(operands, row), row.take(inputs.scale)
+        peak, total = row.take(attended.peak), row.take(attended.total)
+        counts = all_present(total != 0, row.is_fresh(-2))
+        g = jnp.where(counts, cast(row.take(cotangents[0], -2), wide), 0)
+        level = stored(
+            jnp.einsum("...v,...v", g, row.take(attended.result, -2), precision="highest")
+        )[..., None]
+        if cotangents[1] is not None:
+            level -= jnp.where(counts, row.take(cotangents[1]), 0)
+
+        # To divide by the total early saves a pass, but in half precision it would round `g`.
+        early, late = (_reciprocal(total), 1) if method.dtype == wide else (1, _reciprocal(total))
+        g, level = g * early, level * early
+        # With these transposed once, no product has to transpose a tile.
+        query_t, g_t = (jnp.moveaxis(x, -1, -3) for x in (query, g))
+
+        def pull_tile(carry: tuple[Inputs, Array], tile: Tile) -> tuple[Inputs, Array]:
+            (sums, d_scaled), scores = (
+                carry,
+                _Scores(operands, method, tile, query, clears_key=True),
+            )
+            p = stored(scores.exponentials(peak) * late)
+            d_z = p * (scores.dropped(scores.product("gtv,sv->gts", g, scores.value)) - level)
+            d_uncapped, d_softcap = scores.pull_cap(d_z)
+            d_key = stored(scores.product("hgt,gts->hs", query_t, d_uncapped, gradient_dtype)).mT
+            d_value = stored(scores.product("vgt,gts->vs", g_t, scores.dropped(p))).mT
+            parts = Inputs(
+                None, d_key[..., None, :, :] * scale, d_value[..., None, :, :], None, d_softcap, d_z
+            )
+            d_scaled += scores.product("gts,sh->gth", d_uncapped, scores.key, gradient_dtype)
+            return _added(sums, parts, tile), d_scaled
+
+        sums, d_scaled = walk.tiles(row, pull_tile, (sums, _zeros(inputs, query.shape)))
+        parts = Inputs(d_scaled * scale, None, None, d_scaled * query)
+        if inputs.sinks is not None:
+            share = _fading(row.take(inputs.sinks), peak) * late
+            parts = parts._replace(sinks=-share * level)
+        return _added(sums, parts, row)
+
+    pairs = zip(inputs, wanted, strict=True)
+    return walk.rows(
+        pull_row, Inputs(*(_zeros(inputs, x.shape) if flag else None for x, flag in pairs))
+    )
+
+
+def _added(sums: Inputs, parts: Inputs, tile: Tile) -> Inputs:
+    each = zip(sums, parts, Inputs(-2, -1, -1, None), strict=True)
+    return Inputs(
+        *(x if x is None or part is None else tile.add(x, part, along) for x, part, along in each)
+    )

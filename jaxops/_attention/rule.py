@@ -1,0 +1,108 @@
+"""Attention's gradient rule, and its two passes as steps that a platform can replace."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._attention import kernels, passes
+from jaxops._attention.operands import Attended, Inputs, Method, Operands
+from jaxops._attention.tiles import tile_shape
+from jaxops._core.arrays import at_least, cast, mapped_axis_first
+from jaxops._core.autodiff import apply_rule
+from jaxops._core.dispatch import Dispatched
+from jaxops._core.logs import logger
+from jaxops._core.opaque import Call
+from jaxops._core.primitives import Dims
+from jaxops._core.types import Function, Tree
+
+
+def _in_one_tile(f: Function) -> Function:
+    def whole(operands: Operands, *arrays: Tree, **options: Tree) -> Tree:
+        return f(operands.without_padding(), *arrays, **options, sizes=operands.inputs.scores_shape)
+
+    whole.__name__ = f"attention_{f.__name__}"
+    return whole
+
+
+def in_tiles(
+    f: Function,
+    operands: Operands,
+    *arrays: Tree,
+    method: Method,
+    suggest: Function = tile_shape,
+    **options: Tree,
+) -> Tree:
+    """Runs the pass `f` in tiles of the shape that `suggest` gives."""
+    if method.cudnn and method.cudnn.is_required:
+        raise ValueError(
+            '`implementation` is "cudnn", which needs a program that is compiled for a CUDA device '
+            "and not exported. Pass None, to take cuDNN only where it runs."
+        )
+    sizes = shape = operands.inputs.scores_shape
+    if all(isinstance(n, int) and n for n in shape[-2:]):
+        sizes = suggest(shape)
+    logger.debug("attention_%s runs in tiles of %s, of scores %s.", f.__name__, sizes, shape)
+    return f(operands, *arrays, method=method, **options, sizes=sizes)
+
+
+class _Pass(Dispatched):
+    """A pass that runs in tiles. JAX differentiates it in one tile, which needs no loop."""
+
+    def __init__(self, f: Function, on_cudnn: Function) -> None:
+        super().__init__(_in_one_tile(f))
+        self.in_tiles, self.on_cudnn = functools.partial(in_tiles, f), on_cudnn
+
+    def replacement(self, platform: str, exporting: bool) -> Function:
+        # An export may run on a GPU that cuDNN was never checked on.
+        variant = None if exporting and platform == "gpu" else self.variants.get(platform)
+        return variant or self.in_tiles
+
+    def early(self, call: Call) -> Function | None:
+        method: Tree = dict(call.options)["method"]
+        return self.on_cudnn if method.cudnn else None
+
+    def batch(self, call: Call, leaves: Sequence[Array], dims: Dims) -> Tree:
+        """Makes the mapped axis a batch axis, so that all sequences share one walk."""
+        size = next(x.shape[dim] for x, dim in zip(leaves, dims, strict=True) if dim is not None)
+        rank = leaves[0].ndim + (dims[0] is None)
+        lifted = (mapped_axis_first(x, dim, rank) for x, dim in zip(leaves, dims, strict=True))
+        tree: Tree = call.tree
+        operands, *others = tree.unflatten(lifted)
+
+        def spread(x: Array) -> Array:
+            return jnp.broadcast_to(x, (size, *x.shape[1:]))
+
+        wanted: Tree = dict(call.options).get("wanted", (False,) * len(operands.inputs))
+        each = zip(operands.inputs, (True, True, True, *wanted[3:]), strict=True)
+        inputs = Inputs(*(spread(x) if flag else x for x, flag in each))
+        arguments = operands._replace(inputs=inputs), *jax.tree.map(spread, others)
+        return call.bind(*jax.tree.leaves(arguments))
+
+
+attention_forward = _Pass(passes.forward, kernels.forward)
+attention_backward = _Pass(passes.backward, kernels.backward)
+
+
+def attend(operands: Operands, method: Method) -> tuple[Array, Array]:
+    """Returns the result, like the queries, and the logsumexp, like the scores with one key."""
+
+    def forward(_: Tree, operands: Operands) -> tuple[Tree, Tree]:
+        result, peak, total = attention_forward(operands, method=method)
+        logsumexp = peak + jnp.log(jnp.where(total == 0, 1, total))
+        # `debug_infs` would object to a saved `-inf`.
+        attended = Attended(result, at_least(peak, jnp.finfo(peak.dtype).min), total)
+        return (cast(result, operands.inputs.query.dtype), logsumexp), (operands, attended)
+
+    def backward(wanted: Tree, saved: Tree, cotangents: Tree) -> tuple[Operands]:
+        (operands, attended), (g, d_logsumexp) = saved, cotangents
+        g = jnp.zeros_like(attended.result) if g is None else g
+        flags = Inputs(*map(bool, wanted[0].inputs))
+        found = attention_backward(
+            operands, attended, (g, d_logsumexp), wanted=flags, method=method
+        )
+        return (Operands(found, None, None),)  # type: ignore[arg-type]
+
+    return apply_rule(forward, backward, operands)

@@ -1,0 +1,344 @@
+"""Our attention against its definition, at its edges, and on bad input."""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxops
+from catalog import attention as definition
+from catalog.residuals import saved_bytes
+from catalog.ulps import x64
+from tests.compiling import quick_jit
+from tests.contract.rows import case
+from tests.platforms import variants_of
+
+attend = jaxops.dot_product_attention
+FLOATS = ("query", "key", "value", "bias", "scale", "softcap", "sinks")
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def random_call(seed, lengths=(1, 33, 300, 512, 590)):
+    """Returns the arrays and the static options of a call."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    def broadcast_shape():
+        return tuple(pick(1, n, n) for n in scores)[pick(0, 0, 1, 2) :]
+
+    batch, key_heads, queries = pick((), (2,), (3,), (2, 1)), pick(1, 2), pick(*lengths)
+    heads, keys = key_heads * pick(1, 3), pick(queries, *lengths[1:])
+    scores = (*batch, heads, queries, keys)
+    arrays = {
+        "query": 2 * normal(rng, *batch, queries, heads, 4),
+        "key": 2 * normal(rng, *batch, keys, key_heads, 4),
+        "value": normal(rng, *batch, keys, key_heads, 3),
+    }
+    its_bias = normal(rng, *broadcast_shape())
+    optional = {
+        "bias": np.where(its_bias < -2, -np.inf, its_bias),
+        "mask": rng.random(broadcast_shape()) < pick(0.02, 0.8),
+        "scale": np.float32(pick(0.7, -0.3)),
+        "softcap": np.float32(3),
+        "sinks": normal(rng, heads),
+        "query_seq_lengths": np.int32(rng.integers(queries // 2, queries + 1, batch)),
+        "key_value_seq_lengths": np.int32(rng.integers(keys // 4, keys + 1, batch)),
+        "query_offset": np.int32(rng.integers(-(queries // 3), keys // 2 + 1, pick((), batch))),
+        "segment_ids": tuple(
+            np.int32(np.sort(rng.integers(0, 3, (*batch, n)))) for n in scores[-2:]
+        ),
+        "dropout_key": jax.random.key(seed, impl=pick("threefry2x32", "threefry2x32", "rbg")),
+    }
+    arrays |= {name: value for name, value in optional.items() if rng.random() < 0.35}
+    static = {
+        "is_causal": pick(False, True),
+        "local_window_size": pick(None, None, None, 70, (100, 0), (None, 5), (-3, 280)),
+        "return_logsumexp": pick(False, False, True),
+    }
+    static["is_causal"] &= static["local_window_size"] != (-3, 280)  # Or nothing is visible.
+    if "dropout_key" in arrays:
+        static |= {"dropout_rate": 0.3, "broadcast_dropout": pick(False, True)}
+    return arrays, static
+
+
+def with_gradients(f, arrays):
+    """The results, and the gradients of a fixed weighted sum of their finite entries."""
+
+    def loss(floats):
+        results = f(**arrays | floats)
+        weighted = (
+            jnp.where(y == -np.inf, 0, y)
+            * np.cos(np.arange(y.size)).reshape(y.shape).astype(y.dtype)
+            for y in jax.tree.leaves(results)
+        )
+        return sum(each.sum() for each in weighted), results
+
+    return jax.grad(loss, has_aux=True)({name: arrays[name] for name in FLOATS if name in arrays})
+
+
+def in_float64(arrays, static):
+    if "dropout_key" in arrays:
+        *batch, queries, heads, _ = arrays["query"].shape
+        shape = (*batch, heads, queries, arrays["key"].shape[-3])
+        drawn = arrays["dropout_key"], static["dropout_rate"], shape, static["broadcast_dropout"]
+        static = static | {"kept": definition.dropout_mask(*drawn)}
+    wide = {name: np.float64(arrays[name]) for name in FLOATS if name in arrays}
+    f = functools.partial(definition.dot_product_attention, **static, xp=jnp)
+    with x64():
+        return jax.device_get(quick_jit(lambda wide: with_gradients(f, arrays | wide))(wide))
+
+
+def errors(found, expected):
+    """Relative to each array's largest entry. A scalar is a sum of many terms that cancel."""
+    for a, b in zip(*map(jax.tree.leaves, (jax.device_get(found), expected)), strict=True):
+        assert_array_equal(a == -np.inf, b == -np.inf)
+        a, b = (np.where(b == -np.inf, 0, np.float64(x)) for x in (a, b))
+        yield np.abs(a - b).max() / max(np.abs(b).max(), 1 if b.size > 6 else 30)
+
+
+def check_call(arrays, static, tolerance=1e-5):
+    found = quick_jit(functools.partial(with_gradients, functools.partial(attend, **static)))(
+        arrays
+    )
+    assert np.max(list(errors(found, in_float64(arrays, static)))) < tolerance
+
+
+def on_one_device():
+    """Only there does a CPU take the heads and sequences a few at a time."""
+    return jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "only"))
+
+
+@pytest.mark.parametrize("seed", [case(seed, always=seed < 4) for seed in range(40)])
+def test_random_options(seed):
+    with contextlib.nullcontext() if seed % 2 else on_one_device():
+        check_call(*random_call(seed))
+
+
+@pytest.mark.parametrize("seed", [case(seed, always=False) for seed in range(100, 104)])
+def test_random_options_in_an_accelerators_tiles(seed):
+    with variants_of("plain"):
+        check_call(*random_call(seed, lengths=(1100, 1300)))
+
+
+def column(*numbers, dtype=np.float32):
+    return jnp.array(numbers, dtype).reshape(-1, 1, 1)
+
+
+ZEROS, VALUES, LOWEST = column(0, 0, 0, 0), column(1, 2, 4, 8), np.finfo(np.float32).min
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"is_causal": True, "mask": np.arange(4) > 0}, [0, 2, 3, 14 / 3]),
+        ({"local_window_size": (1, 0)}, [1, 1.5, 3, 6]),
+        ({"local_window_size": 2**40}, [3.75] * 4),
+        ({"is_causal": True, "segment_ids": np.int32([0, 0, 1, 1])}, [1, 1.5, 4, 6]),
+        ({"is_causal": True, "query_offset": -2}, [0, 0, 1, 1.5]),
+        ({"dropout_rate": 1.0}, [0] * 4),
+    ],
+)
+def test_equal_scores(options, expected):
+    assert_allclose(attend(ZEROS, ZEROS, VALUES, **options).ravel(), expected, 1e-6)
+
+
+def test_what_lies_beyond_the_lengths_may_be_nan():
+    lengths = {"query_seq_lengths": 300, "key_value_seq_lengths": 450}
+    clean = dict(zip(FLOATS, normal(np.random.default_rng(0), 3, 600, 1, 2), strict=False))
+    dirty = {name: x.copy() for name, x in clean.items()}
+    dirty["query"][300:] = dirty["key"][450:] = dirty["value"][450:] = np.nan
+    found = quick_jit(functools.partial(with_gradients, functools.partial(attend, **lengths)))(
+        dirty
+    )
+    assert np.max(list(errors(found, in_float64(clean, lengths)))) < 1e-5
+
+
+def test_heads_are_repeated_and_not_tiled():
+    y = attend(np.zeros((1, 4, 1)), np.zeros((1, 2, 1)), np.float32([[[1], [5]]]))
+    assert_array_equal(y.ravel(), [1, 1, 5, 5])
+
+
+def test_sinks_caps_and_low_scores():
+    def of(key, value, **options):
+        return attend(column(1), key, value, **options).sum()
+
+    y, slope = jax.value_and_grad(lambda s: of(column(0, 1), column(2, 4), sinks=s))(jnp.ones(1))
+    assert_allclose([y, slope[0]], [2, -0.844638], 2e-6)
+    y, slopes = jax.value_and_grad(of)(column(-100, -101), column(2, 4))
+    assert_allclose([y, *slopes.ravel()], [2.537883, -0.393224, 0.393224], 2e-6)
+    y = of(column(0, 3, 9), column(2, 4, 100), softcap=2, mask=np.arange(3) < 2)
+    assert_allclose(y, 3.718795, 1e-6)
+    tangent = jax.jvp(lambda key: of(key, column(2, 4)), [column(0, 1)], [column(0, 1)])[1]
+    assert_allclose(tangent, 0.393224, 2e-6)
+
+
+def test_the_lowest_bias_everywhere_hides_nothing():
+    zeros, values = np.zeros((600, 1, 1), np.float32), jnp.tile(VALUES, (150, 1, 1))
+    y, slopes = jax.value_and_grad(lambda v: attend(zeros, zeros, v, LOWEST).sum())(values)
+    assert_allclose(y / 600, 3.75, 1e-6)
+    assert_allclose(slopes, 1, 1e-5)
+    assert_allclose(attend(ZEROS, ZEROS, VALUES, LOWEST, np.arange(4) < 2), 1.5, 1e-6)
+
+
+@pytest.mark.parametrize("bias", [None, 0.5])
+def test_huge_scores_pick_the_largest(bias):
+    q, k, v = normal(np.random.default_rng(0), 3, 300, 1, 8)
+    y = jax.jit(lambda q, k, v: attend(q, k, v, bias, scale=1.234e20))(q, k, v)
+    assert_allclose(y, v[np.argmax(q[:, 0] @ k[:, 0].T, 1)], 1e-6)
+
+
+def test_the_backward_pass_reads_the_unrounded_result():
+    q, k, v = (column(*x, dtype=jnp.bfloat16) for x in ([1, 1], [0, 0], [256, 258]))
+    assert_array_equal(jax.grad(lambda k: attend(q, k, v).sum())(k).ravel(), [-1, 1])
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, case(jnp.float16, always=False)])
+def test_half_precision_is_as_accurate_as_jax_nn(dtype, platform):
+    inputs = normal(np.random.default_rng(0), 3, 300, 1, 24).astype(dtype)
+    arrays, static = dict(zip(FLOATS, inputs, strict=False)), {"is_causal": True}
+    expected = in_float64(arrays, static)
+
+    def errors_of(f):
+        found = quick_jit(functools.partial(with_gradients, functools.partial(f, **static)))(arrays)
+        return np.array(list(errors(found, expected)))
+
+    with variants_of(platform):
+        ours = errors_of(functools.partial(attend, implementation="xla"))
+    # A CPU lacks the product that `jax.nn` asks for in float16.
+    stock = errors_of(jax.nn.dot_product_attention) if dtype == jnp.bfloat16 else 0
+    assert (ours <= np.maximum(1.5 * stock, jnp.finfo(dtype).eps)).all()
+
+
+def test_a_nan_or_a_bad_traced_number_gives_nan():
+    q = np.ones((300, 1, 2), np.float32)
+    key = q.copy()
+    key[290] = np.nan
+    assert np.isnan(attend(q, key, q)).all()
+    traced = quick_jit(
+        functools.partial(attend, ZEROS, ZEROS, VALUES, dropout_key=jax.random.key(0))
+    )
+    good = {"scale": 1.0, "softcap": 1.0, "dropout_rate": 0.5}
+    for name, bad in {"scale": np.inf, "softcap": -1.0, "dropout_rate": 1.5}.items():
+        assert np.isnan(traced(**good | {name: bad})).all()
+
+
+@pytest.mark.parametrize("sizes", [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
+def test_empty_arrays(sizes):
+    batch, queries, keys = sizes
+    q, k = np.ones((batch, queries, 2, 4), np.float32), np.ones((batch, keys, 2, 4), np.float32)
+    y, slopes = quick_jit(jax.value_and_grad(lambda q: attend(q, k, k, is_causal=True).sum()))(q)
+    assert y == 0
+    assert_array_equal(slopes, 0 * q)
+
+
+def test_a_mapped_mask_key_and_gradient_over_several_tiles():
+    rng = np.random.default_rng(0)
+    shared = dict(zip(FLOATS, normal(rng, 3, 300, 1, 2), strict=False)) | {"bias": normal(rng, 300)}
+    mapped = {"mask": np.stack([np.tri(300, dtype=bool), ~np.tri(300, k=200, dtype=bool)])}
+    mapped["dropout_key"] = jax.random.split(jax.random.key(0))
+    static = {"dropout_rate": 0.3, "broadcast_dropout": False}
+    run = functools.partial(with_gradients, functools.partial(attend, **static))
+    found = quick_jit(jax.vmap(lambda own: run(shared | own)))(mapped)
+    for i in range(2):
+        its, own = jax.tree.map(lambda x, i=i: x[i], (found, mapped))
+        assert np.max(list(errors(its, in_float64(shared | own, static)))) < 1e-5
+
+
+def test_export_with_symbolic_lengths():
+    shape = export.symbolic_shape("t, 2, 4")
+    arrays = normal(np.random.default_rng(0), 3, 7, 2, 4)
+    abstract = [jax.ShapeDtypeStruct(shape, np.float32)] * 3
+    exported = export.export(jax.jit(functools.partial(attend, is_causal=True)))(*abstract)
+    expected = definition.dot_product_attention(*arrays, is_causal=True)
+    assert_allclose(exported.call(*arrays), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("spec", [jax.P("d"), jax.P(None, "d"), jax.P(None, None, "d")], ids=str)
+def test_several_tiles_on_a_mesh(spec):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "d")
+    arrays = dict(zip(FLOATS, normal(np.random.default_rng(0), 3, 2, 600, 2, 4), strict=False))
+    ids = {"segment_ids": np.int32([np.arange(600) // 100, np.arange(600) // 400])}
+    placed = jax.device_put(arrays, jax.NamedSharding(mesh, spec))
+    placed |= jax.device_put(ids, jax.NamedSharding(mesh, jax.P(*spec[:2])))
+    compiled = quick_jit(functools.partial(with_gradients, attend)).lower(placed).compile()
+    assert np.max(list(errors(compiled(placed), in_float64(arrays | ids, {})))) < 1e-5
+    if spec != jax.P(None, "d"):
+        assert not any(move in compiled.as_text() for move in ("all-gather", "all-to-all"))
+
+
+def test_memory_grows_with_the_length_and_the_program_does_not():
+    def compiled(length):
+        def loss(q, k, v):
+            return attend(
+                q, k, v, is_causal=True, dropout_key=jax.random.key(0), dropout_rate=0.1
+            ).sum()
+
+        x = jax.ShapeDtypeStruct((length, 1, 64), np.float32)
+        return quick_jit(jax.grad(loss, (0, 1, 2))).lower(x, x, x).compile()
+
+    short, long = compiled(4096), compiled(40960)
+    assert (
+        long.memory_analysis().temp_size_in_bytes < 11 * short.memory_analysis().temp_size_in_bytes
+    )
+    assert long.as_text().count("\n") < 1.2 * short.as_text().count("\n")
+
+
+def test_the_backward_pass_keeps_no_scores():
+    x = np.ones((512, 1, 16), np.float32)
+    options = {"is_causal": True, "dropout_key": jax.random.key(0), "dropout_rate": 0.1}
+    assert saved_bytes(functools.partial(attend, **options), x, x, x) <= 4 * x.nbytes + 32 * 512
+
+
+def test_hidden_tiles_are_skipped():
+    """A NaN that only the mask hides would spread, if its tile were computed."""
+    x = np.ones((4096, 1, 1), np.float32)
+    value = np.where(np.arange(4096)[:, None, None] < 3072, x, np.nan)
+    y = quick_jit(lambda mask: attend(x, x, value, mask=mask))(np.tri(4096, dtype=bool))
+    assert_allclose(y[:3072], 1, 1e-5)
+
+
+X = np.zeros((2, 4, 6, 8), np.float32)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"query": X[0, 0]},
+        {"key": X[..., :4]},
+        {"key": X[:, :, :4], "value": X[:, :, :4]},
+        {"value": X[:, :3]},
+        {"bias": X[..., :4, :4] > 0},
+        {"bias": X},
+        {"mask": np.zeros((4, 4))},
+        {"mask": X > 0},
+        {"scale": np.nan},
+        {"is_causal": "yes"},
+        {"query_seq_lengths": np.int32([1, 2, 3])},
+        {"key_value_seq_lengths": np.int32([1, -2])},
+        {"local_window_size": (-1, -1)},
+        {"local_window_size": (1, 2, 3)},
+        {"query_offset": 0.5},
+        {"segment_ids": np.zeros((2, 5), int)},
+        {"segment_ids": np.zeros((2, 4), int), "query": X[:, :3]},
+        {"softcap": 0},
+        {"sinks": np.zeros(5)},
+        {"dropout_key": None, "dropout_rate": 0.5},
+        {"dropout_rate": 2},
+        {"implementation": "flash"},
+    ],
+    ids=lambda bad: next(iter(bad)),
+)
+def test_an_error_names_the_argument(bad):
+    with pytest.raises((TypeError, ValueError), match=f"`{next(iter(bad))}`"):
+        attend(**{"query": X, "key": X, "value": X} | bad)
