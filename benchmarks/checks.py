@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from benchmarks import attention
 from benchmarks.work import Work
 from catalog import samples
 from catalog.activations import ACTIVATIONS, BY_LABEL
@@ -51,12 +52,24 @@ def _against_definition(op, mesh=None):
 
 def _against_stock(op, shape):
     """A large bfloat16 call, against stock JAX in float32 on the host."""
-    work = Work.of(op.peers, [op], "", shape, "bfloat16")
+    return _error_of(Work.of(op.peers, [op], "", shape, "bfloat16"))
+
+
+def _attention_against_stock(sizes, rule, mesh):
+    """On a GPU this is cuDNN. On a mesh the batch is split, and the mask is not."""
+    return _error_of(attention.under_rule(sizes, rule, "bfloat16"), mesh)
+
+
+def _error_of(work, mesh=None):
+    (ours,) = work.ours.values()
     arguments = jax.device_get(samples.drawn(work.arguments()))
     wide = jax.tree.map(lambda a: np.float32(a) if a.dtype == jnp.bfloat16 else a, arguments)
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.jit(work.program(work.stock))(*wide)
-    return _relative_error(jax.jit(work.program(op.ours))(*arguments), expected)
+    if mesh is not None:
+        inputs = jax.device_put(arguments[0], NamedSharding(mesh, PartitionSpec("batch")))
+        arguments = inputs, *arguments[1:]
+    return _relative_error(jax.jit(work.program(ours))(*arguments), expected)
 
 
 def _share_of_allowed_ulps(row, dtype):
@@ -75,7 +88,9 @@ def checks(small):
     mesh = Mesh(jax.devices()[:count], "batch")
     rows, head = ((64, 256), (64, 32, 4099)) if small else ((4096, 4096), (2048, 512, 16387))
     for op in OPERATORS:
-        bound = _PRODUCT_ERRORS[jax.default_backend() if op.kind == "head" else "cpu"]
+        bound = _PRODUCT_ERRORS[
+            jax.default_backend() if op.kind in ("head", "attention") else "cpu"
+        ]
         yield Check(f"{op.label} float32", functools.partial(_against_definition, op), bound)
         if count > 1 and (op.kind != "elementwise" or "key" in op.arguments):
             on_mesh = functools.partial(_against_definition, op, mesh)
@@ -84,6 +99,13 @@ def checks(small):
             continue  # The last has masks of its own.
         large = functools.partial(_against_stock, op, head if op.kind == "head" else rows)
         yield Check(f"{op.label} bfloat16", large, 2**-7)
+    for rule in ("causal", "dense mask", "packed"):
+        sizes = (count, 64, 2, 16) if small else (count, 2048, 4, 64)
+        for where in (None, mesh)[:count]:
+            name = f"attention {rule} bfloat16" + f" on {count} devices" * (where is not None)
+            yield Check(
+                name, functools.partial(_attention_against_stock, sizes, rule, where), 2**-6
+            )
     for row in ACTIVATIONS:
         for dtype in (jnp.bfloat16, np.float32):
             share = functools.partial(_share_of_allowed_ulps, row, dtype)

@@ -14,7 +14,7 @@ from pathlib import Path
 import jax
 from tqdm import tqdm
 
-from benchmarks import command, heads, linen_models, llama, speed
+from benchmarks import attention, command, heads, linen_models, llama, speed
 from benchmarks.checks import checks
 from benchmarks.measuring import Contender, compiled, race
 from benchmarks.work import Work
@@ -33,8 +33,10 @@ def works(small):
     yield head._replace(ours=dict(list(head.ours.items())[:2]))
     shape = (64, 512) if small else (4096, 32768)
     yield Work.of(peers.CROSS_ENTROPY, rows, f"{shape[0]}x{shape[1]}", shape, DTYPE)
-    for attention in ("cuDNN", "default"):
-        yield llama.step(attention, "checkpointed", sizes=llama.SMALL if small else llama.Sizes())
+    sizes = (2, 64, 4, 16) if small else (4, 2048, 32, 64)
+    yield attention.on_accelerator(sizes, DTYPE, True, sizes[2] // 4)
+    for kind in ("own", "cuDNN"):
+        yield llama.step(kind, "checkpointed", sizes=llama.SMALL if small else llama.Sizes())
     yield linen_models.gpt(**{"length": 16, "width": 48, "blocks": 2} if small else {})
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxops
+from benchmarks.attention import causal_tiles
 from benchmarks.heads import on_table
 from benchmarks.work import Work
 from catalog import peers, samples
@@ -59,7 +60,10 @@ ATTENTIONS = {
 
 
 def step(attention, layers, devices=1, sizes=Sizes()):  # noqa: B008
-    """All sides have this `attention`, and "stored" or "checkpointed" `layers`."""
+    """All sides have "stored" or "checkpointed" `layers`, and this `attention`.
+
+    With "own" attention, ours is jaxops's, stock as written has JAX's default, and the rest cuDNN.
+    """
     width, inner, shared = sizes.width, sizes.inner, sizes.width // sizes.heads * sizes.key_heads
     shapes = {"q": (width, width), "k": (width, shared), "v": (width, shared)}
     shapes |= {"out": (width, width), "attention_norm": (width,), "mlp_norm": (width,)}
@@ -68,21 +72,28 @@ def step(attention, layers, devices=1, sizes=Sizes()):  # noqa: B008
     table = samples.kernel((sizes.vocabulary, width), "bfloat16", hidden_axis=-1)
     tokens = samples.labels((sizes.batch * devices, sizes.length), sizes.vocabulary, ("d",))
 
-    loss = functools.partial(_loss, sizes, ATTENTIONS[attention], layers == "checkpointed")
+    def loss(side, *others):
+        own = {"jaxops": jaxops.dot_product_attention, "stock": ATTENTIONS["default"]}
+        attend = ATTENTIONS.get(attention) or own.get(side, ATTENTIONS["cuDNN"])
+        return _loss(sizes, attend, layers == "checkpointed", *others)
+
     head = functools.partial(jaxops.linear_cross_entropy, transposed=True)
     name = f"step llama, {attention} attention, {layers}" + f", {devices} devices" * (devices > 1)
     return Work(
-        {name: loss(jaxops.rms_norm, jaxops.swiglu, head)},
+        {name: loss("jaxops", jaxops.rms_norm, jaxops.swiglu, head)},
         {
-            baseline: loss(peers.RMS_NORM.stock, peers.SWIGLU.stock, on_table(stock))
+            baseline: loss(baseline, peers.RMS_NORM.stock, peers.SWIGLU.stock, on_table(stock))
             for baseline, stock in peers.HEAD.baselines.items()
         },
         [weights, table, Sample((width,), "bfloat16")],
         [tokens, tokens],
         mesh={"d": devices},
+        stated=causal_tiles(sizes.length),
     )
 
 
 def steps():
-    for devices, *setting in itertools.product((1, 4), ATTENTIONS, ("stored", "checkpointed")):
+    for devices, *setting in itertools.product(
+        (1, 4), ("own", *ATTENTIONS), ("stored", "checkpointed")
+    ):
         yield step(*setting, devices)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import command, heads, linen_models, steps
+from benchmarks import attention, command, heads, linen_models, steps
 from benchmarks.measuring import Contender, compiled, in_jax, in_torch, race, torch
 from benchmarks.work import Work
 from catalog import models, peers, samples
@@ -137,7 +137,15 @@ def losses():
     yield timed(linen_models.resnet50(32), 0)
 
 
-SUITES = {"operators": (operators, RESULTS), "losses": (losses, LOSS_RESULTS)}
+def attentions():
+    yield from (timed(work, 5) for work in attention.for_cpus())
+
+
+SUITES = {
+    "operators": (operators, RESULTS),
+    "losses": (losses, LOSS_RESULTS),
+    "attention": (attentions, RESULTS.with_name("attention.json")),
+}
 
 
 def machine():
@@ -154,7 +162,7 @@ def machine():
 
 def main():
     parser = command.parser_for("speed", __doc__)
-    parser.add_argument("--suite", choices=SUITES, help="default: both, each to its own file")
+    parser.add_argument("--suite", choices=SUITES, help="default: all, each to its own file")
     args = parser.parse_args()
     suites = [suite for name, suite in SUITES.items() if args.suite in (None, name)]
     if args.filter or args.output:

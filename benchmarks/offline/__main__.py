@@ -1,15 +1,17 @@
 """Compiles jaxops and stock JAX for one and four H100s or TPU v5e chips, in bfloat16.
 
+Run it with JAXOPS_ATTENTION=cudnn, which stands for a GPU on which cuDNN passed its check.
 It reports temporary memory and bytes in collectives, which are the compiler's, and modelled time.
 """
 
 import functools
+import os
 from pathlib import Path
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from benchmarks import command, heads, linen_models, llama
+from benchmarks import attention, command, heads, linen_models, llama
 from benchmarks.offline.targets import TARGETS
 from benchmarks.work import Work
 from catalog import peers, samples
@@ -38,6 +40,7 @@ def works():
         yield heads.head(its_peers, (8192, 2048, 131072), DTYPE)
     for layout in heads.LAYOUTS:
         yield heads.on_mesh(layout, (16384, 4096, 128256), DTYPE)
+    yield from attention.for_accelerators()
     yield from llama.steps()
     yield from linen_models.for_accelerators()
 
@@ -49,6 +52,7 @@ def compile_for(target, work, function):
         work.arguments(), lambda axes: NamedSharding(mesh, PartitionSpec(*axes))
     )
     shardings = (None, jax.tree.map(lambda a: a.sharding, arguments[0]))
+    shardings = shardings if work.gradient else None
     program = work.program(function)
     return target.compile(program, *arguments, stated=work.stated, out_shardings=shardings)
 
@@ -85,6 +89,10 @@ def main():
         parser.error(f"the compiler is missing. With Python 3.12 or later, run {extras}")
     if args.output and len(chosen) > 1:
         parser.error("--output holds one target's results; choose it with --target")
+    if "h100" in chosen and "JAXOPS_ATTENTION" not in os.environ:
+        parser.error(
+            "no GPU is here to check cuDNN. Set JAXOPS_ATTENTION=cudnn, or xla to go without"
+        )
     jax.config.update("jax_platforms", "cpu")
     for name in chosen:
         target = TARGETS[name]
