@@ -28,6 +28,7 @@ from jaxops._core.checks import (
 )
 from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.elementwise import Declared, elementwise
+from jaxops._core.opaque import Opaque
 from jaxops._core.sharding import explicit_sharding
 from jaxops._core.types import Axes, Input, Tree
 from jaxops._math.random import GENERATORS, Generator, bernoulli, uniform
@@ -67,6 +68,14 @@ def rate_and_keep(rate: Array, keep: Array | None) -> tuple[Array, Array]:
     return rate, 1 - rate if keep is None else cast(keep, rate.dtype)
 
 
+@Opaque
+def _kept_or_filled(
+    x: Array, mask: Array, scale: Array, shift: Array, fill: Array, *, shifts: bool
+) -> Array:
+    kept = cast(x, scale.dtype) * scale
+    return cast(jnp.where(mask, kept + shift if shifts else kept, fill), x.dtype)
+
+
 @always_jit("shared", "generator", "normalizing", "return_mask")
 def _drop(
     x: Array,
@@ -80,7 +89,7 @@ def _drop(
     return_mask: bool,
 ) -> Array | tuple[Array, Array]:
     x = jnp.asarray(x)
-    dtype, wide = x.dtype, working_dtype(x.dtype)
+    wide = working_dtype(x.dtype)
     rate, keep = rate_and_keep(rate, keep)
     if deterministic is not None:
         rate, keep = jnp.where(deterministic, 0, rate), jnp.where(deterministic, 1, keep)
@@ -103,9 +112,8 @@ def _drop(
     def forward(
         _: Tree, x: Array, key: Array | None, keep: Array, affine: Tree
     ) -> tuple[Array, Tree]:
-        scale, shift, fill = affine
-        kept = cast(x, wide) * scale + shift if normalizing else cast(x, wide) * scale
-        return cast(jnp.where(draw(x, key, keep), kept, fill), dtype), (key, keep, scale)
+        y = _kept_or_filled(x, draw(x, key, keep), *affine, shifts=normalizing)
+        return y, (key, keep, affine[0])
 
     def backward(_: Tree, saved: Tree, cotangent: Array) -> Tree:
         key, keep, scale = saved

@@ -19,7 +19,7 @@ from jaxops._core import compat
 from jaxops._core.arrays import cast, with_rank
 from jaxops._core.checks import is_floating
 from jaxops._core.compiling import is_jit_disabled
-from jaxops._core.opaque import Opaque
+from jaxops._core.opaque import in_one_step
 from jaxops._core.primitives import Dims, call_primitive, jvp_where_live, transposed
 from jaxops._core.settings import with_current_settings
 from jaxops._core.sharding import vary_together, without_reduced_axes
@@ -139,17 +139,11 @@ def _jvp(primals: Tree, tangents: Tree, **params: Tree) -> Tree:
     return jvp_where_live(functools.partial(_evaluate, **params), primals, tangents)
 
 
-@Opaque
-def _in_one_step(*arguments: Tree, f: Function) -> Tree:
-    """Calls `f` so that `debug_infs` does not see the branches that it discards."""
-    return f(*arguments)
-
-
 def _transpose(cotangents: Tree, *args: Tree, pull: Function, saved: int, **_: Tree) -> list[Tree]:
     if not any(map(_is_live, cotangents)):
         return [None] * len(args)
     if is_jit_disabled():
-        pull = functools.partial(_in_one_step, f=pull)
+        pull = functools.partial(in_one_step, f=pull)
     pulled = pull(args[:saved], tuple(c if _is_live(c) else None for c in cotangents))
     return [None] * saved + [
         cotangent if ad.is_undefined_primal(tangent) else None

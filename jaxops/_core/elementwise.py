@@ -21,6 +21,7 @@ from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import Domain, as_parameter, as_real, is_floating, nan_unless, shape_of
 from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.dispatch import Dispatched
+from jaxops._core.opaque import in_one_step
 from jaxops._core.types import Input, Real, Shape, Tree
 
 
@@ -133,15 +134,21 @@ class Elementwise:
                 valid = valid & domain.contains(operand)
         return *self.declaration(*operands), nan_unless(valid, wide)
 
+    def _value_and_region(self, *operands: Array, dtype: np.dtype) -> tuple[Array, Array | None]:
+        value, (slope, *_), validity = self._declare(dtype, operands)
+        return cast(marked(value, validity), dtype), slope.region if isinstance(
+            slope, Step
+        ) else None
+
     def _forward(
         self, dtype: np.dtype, wanted: Tree, x: Array, *others: Array
     ) -> tuple[Array, Tree]:
-        value, partials, validity = self._declare(dtype, (x, *others))
-        if isinstance(partials[0], Step) and not any(wanted[1:]):
-            saved: Tree = (None, partials[0].region, others)
-        else:
-            saved = (x, None, others)
-        return cast(marked(value, validity), dtype), saved
+        value, region = in_one_step(x, *others, f=self._value_and_region, dtype=dtype)
+        return value, (x, None, others) if region is None or any(wanted[1:]) else (
+            None,
+            region,
+            others,
+        )
 
     def _backward(
         self, dtype: np.dtype, wanted: Tree, saved: Tree, cotangent: Array

@@ -90,6 +90,16 @@ class Opaque:
         return dataclasses.replace(call, mapped=(*call.mapped, dims)).bind(*leaves)
 
 
+@Opaque
+def in_one_step(*arguments: Tree, f: Function, **options: object) -> Tree:
+    """Calls `f` as one step.
+
+    Otherwise `scan` would move its constants out of the loop at full size, and `debug_infs` would
+    see the branches that it discards.
+    """
+    return f(*arguments, **options)
+
+
 class _WithBatchingRule(Opaque):
     def __init__(self, rule: Function, plain: Function) -> None:
         super().__init__(plain)

@@ -71,3 +71,22 @@ def test_a_scan_keeps_no_more_per_step():
         return jax.lax.scan(layer, x, jax.random.split(KEY, 5))[0]
 
     assert saved_bytes(layers, X) <= 5 * (X.nbytes + 2 * A_FEW_SCALARS)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jaxops.gelu,
+        jaxops.softplus,
+        jaxops.softmax,
+        jaxops.layer_norm,
+        lambda x: jaxops.dropout(x, KEY),
+    ],
+)
+def test_a_checkpointed_scan_takes_no_large_constant_into_its_loop(function):
+    def layers(x):
+        return jax.lax.scan(jax.checkpoint(lambda x, _: (function(x), None)), x, length=3)[0].sum()
+
+    loop = next(e for e in jax.make_jaxpr(jax.grad(layers))(X).eqns if e.primitive.name == "scan")
+    floats = [v.aval for v in loop.invars if v.aval.dtype == X.dtype]
+    assert sum(aval.shape == X.shape for aval in floats) == 1
