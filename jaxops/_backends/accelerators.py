@@ -9,19 +9,33 @@ from jax import Array, lax
 
 from jaxops._attention.operands import Method, Operands
 from jaxops._attention.rule import attention_backward, attention_forward
-from jaxops._core.arrays import cast, leveller
+from jaxops._core.arrays import cast, leveller, row_peak, row_sum
 from jaxops._core.logs import logger
 from jaxops._core.sharding import visible_devices
 from jaxops._core.types import Tree
 from jaxops._heads.engine import in_order
-from jaxops._math.moments import Span, Standardizer, measure_rows
+from jaxops._math.moments import Span, Standardizer, measure_rows, moments_around
 
 # A float32 row's squares are in range in one of three units. Trying all spares a pass for its peak.
 _SMALL, _LARGE = 2.0**-80, 2.0**80
 
 
+def _measure_narrow_groups(x: Array, epsilon: Array, span: Span) -> Standardizer:
+    """Takes two passes, of two reductions each: XLA fuses no more than that down a column."""
+    z = cast(x, epsilon.dtype)
+    peak = jnp.maximum(span.reduce(row_peak, jnp.abs(z)), jnp.sqrt(lax.stop_gradient(epsilon)))
+    mean = span.reduce(row_sum, lax.stop_gradient(z) * (1 / span.size(z)))
+    pivot = lax.reduce_precision(mean, 8, jnp.finfo(x.dtype).nmant)  # Exact for a constant row.
+    unit = leveller(peak)
+    drift, variance = moments_around(z, Standardizer(unit, pivot * unit, None, unit), span)
+    unit = jnp.where((variance == 0) & (drift == 0), 1, unit)  # Or `epsilon` could underflow.
+    return Standardizer(unit, pivot * unit, drift, lax.rsqrt(variance + epsilon * unit * unit))
+
+
 @measure_rows.variant("gpu", "tpu")
 def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Standardizer:
+    if span.groups and x.dtype.itemsize == 2:
+        return _measure_narrow_groups(x, epsilon, span)
     found = measure_rows.plain(x, epsilon, span=span, centre=centre)
     if centre or epsilon.dtype != np.float32:
         return found

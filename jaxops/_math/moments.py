@@ -89,6 +89,13 @@ def standardized_sum(products: Array, g: Array, rows: Standardizer, *, axes: Axe
     )
 
 
+def moments_around(z: Array, rough: Standardizer, span: Span) -> tuple[Array, Array]:
+    """Returns the mean and the variance of the deviations from a rough mean."""
+    deviation = span.spread(rough, z).deviation(z)
+    drift = span.mean(deviation)
+    return drift, at_least(span.mean(deviation * deviation) - drift * drift, 0)
+
+
 @Dispatched
 def measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Standardizer:
     """Finds each row's mean and spread. `epsilon` has the working dtype."""
@@ -103,7 +110,5 @@ def measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Stand
     unit = jnp.where(low == high, 1, leveller(jnp.maximum(jnp.maximum(-low, high), floor)))
     mean = span.reduce(row_sum, lax.stop_gradient(z) * (1 / span.size(z)))
     rough = Standardizer(unit, jnp.clip(mean, low, high) * unit, None, unit)
-    deviation = span.spread(rough, z).deviation(z)
-    drift = span.mean(deviation)
-    variance = at_least(span.mean(deviation * deviation) - drift * drift, 0)
+    drift, variance = moments_around(z, rough, span)
     return rough._replace(drift=drift, gain=lax.rsqrt(variance + epsilon * unit * unit))

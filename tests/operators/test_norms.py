@@ -162,3 +162,27 @@ def test_bad_input(message, call):
 
 def test_a_weak_type_stays_weak():
     assert jaxops.rms_norm(jnp.full(3, 2.0), np.ones(3, "f")).weak_type
+
+
+def test_groups_in_bfloat16_on_an_accelerator():
+    rng = np.random.default_rng(0)
+    noise, g = rng.normal(size=(2, 500, 3))
+    first = np.arange(500)[:, None] < 32
+    groups = [noise, noise + 100, noise + 1e4 * first, 1e37 * (noise + 9), 1e-30 * (noise + 9)]
+    groups += [3e38 * np.sign(noise - 1), 200 + (noise > 3), 1e-20 * noise * ~first]
+    groups += [np.full_like(noise, value) for value in (0, 0.1, 3e38)]
+    x, g = np.array(groups, jnp.bfloat16), np.array([g] * len(groups), jnp.bfloat16)
+
+    def value_and_gradient(x, epsilon):
+        y, pull = jax.vjp(lambda x: jaxops.group_norm(x, 1, epsilon=epsilon), x)
+        return y, *pull(g)
+
+    run = lowered_for("cuda", value_and_gradient)
+    mean = functools.partial(np.mean, axis=(1, 2), keepdims=True)
+    centred, h = (np.float64(a) - mean(np.float64(a)) for a in (x, g))
+    for epsilon, judged in ((1e-6, slice(None)), (0.0, slice(-3))):
+        spread = np.sqrt(mean(centred**2) + epsilon + 1e-200)
+        u = centred / spread
+        for found, truth in zip(run(x, epsilon), (u, (h - u * mean(h * u)) / spread), strict=True):
+            bound = 2**-8 * abs(truth) + 1e-4 * abs(truth).max((1, 2), keepdims=True) + 2e-38
+            assert (abs(np.float64(found) - truth) <= bound)[judged].all()
