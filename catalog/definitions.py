@@ -36,6 +36,10 @@ def rrelu(x, key, lower, upper):
     return np.where(x < 0, x * (lower + (upper - lower) * draws), x)
 
 
+def embed(table, ids):
+    return table[ids]
+
+
 def reduce(losses, weights, reduction):
     if reduction == "none":
         return losses

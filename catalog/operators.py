@@ -254,6 +254,7 @@ OPERATORS = [
         peers.DISTILLING_HEAD,
         _MEMORY,
     ),
+    _rows("embed", {"table": uniform(-1, 1, VOCABULARY, 3), "ids": LABELS % 3}),
     _attention(_QKV | {"mask": uniform(0, 1, BATCH, 1, 3, 5) < 0.6}, {"is_causal": True}),
     _attention(
         _QKV | _SCORE_OPTIONS | {"dropout_key": KEY},

@@ -1,0 +1,97 @@
+"""Looks up rows of a table, with a gradient that is summed in at least float32."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxops._core.arrays import cast, working_dtype
+from jaxops._core.autodiff import apply_rule
+from jaxops._core.checks import as_array, as_real, concrete, is_floating, shape_of
+from jaxops._core.compiling import always_jit, operator_scope
+from jaxops._core.sharding import vary_like, with_auto_axes
+from jaxops._core.types import Aval, Input, Tree
+
+
+def _summed_by_row(ids: Array, cotangent: Array, table: Aval) -> Array:
+    """Adds each id's cotangent to its row. An id beyond the last row adds nothing."""
+    rows, row_shape, wide = table.shape[0], table.shape[1:], working_dtype(table.dtype)
+    cotangent = cast(cotangent, working_dtype(table.dtype, cotangent.dtype))
+
+    def added(count: int, places: Array, parts: Array) -> Array:
+        zeros = vary_like(jnp.zeros((count, *row_shape), parts.dtype), parts)
+        return zeros.at[places].add(parts, mode="drop")
+
+    if table.dtype == wide or (isinstance(ids.size - rows, int) and rows <= ids.size):
+        return added(rows, ids, cotangent)
+    # Equal ids are summed in the slot of the last of them. The other slots stay 0, so the narrow
+    # sum that follows is exact.
+    slots = jnp.arange(ids.size, dtype=np.int32).reshape(ids.shape)
+    last = vary_like(jnp.zeros(rows, np.int32), ids).at[ids].max(slots, mode="drop")
+    sums = added(ids.size, last.at[ids].get(mode="fill", fill_value=2**31 - 1), cotangent)
+    return added(rows, ids, cast(sums, table.dtype).reshape(cotangent.shape))
+
+
+@always_jit("dtype", "wraps")
+def look_up(ids: Array, table: Array, dtype: np.dtype | None, wraps: bool) -> Array:
+    """Looks up checked ids. If it `wraps`, a negative id counts from the end."""
+
+    def run(ids: Array, table: Array) -> Array:
+        aval, rows = jax.typeof(table), table.shape[0]
+        is_signed = jnp.issubdtype(ids.dtype, jnp.signedinteger)
+        ids = cast(ids, np.int64 if ids.dtype.itemsize == 8 else np.int32)
+        ids = jnp.where(ids < 0, ids + rows, ids) if wraps and is_signed else ids
+        ids = cast(jnp.where((ids >= 0) & (ids < rows), ids, rows), np.int32)
+
+        def forward(_: Tree, table: Array, ids: Array) -> tuple[Array, Array]:
+            found = table.at[ids].get(mode="fill", fill_value=np.nan)
+            return cast(found, dtype or aval.dtype), ids
+
+        def backward(_: Tree, ids: Array, cotangent: Array) -> tuple[Array, None]:
+            return _summed_by_row(ids, cotangent, aval), None
+
+        return apply_rule(forward, backward, table, ids)
+
+    with operator_scope("embed"):
+        return with_auto_axes(run, ids, table, result_axes=range(ids.ndim))
+
+
+def embed(table: Input, ids: Input, *, dtype: DTypeLike | None = None) -> Array:
+    r"""Looks up a row of `table` for each id.
+
+    $$y_i = \text{table}[\text{ids}_i] \qquad
+    \frac{d\ell}{d\,\text{table}[r]} = \sum_{i : \text{ids}_i = r} \frac{d\ell}{dy_i}$$
+
+    That sum is taken in at least float32 and rounded once, where a sum in bfloat16 stalls at 256.
+    It takes memory for the rows that were looked up, and never for a float32 copy of a large table.
+
+    Args:
+        table: Of shape `[rows, ...]`.
+        ids: Integers of any shape, in `[0, rows)`. Any other id raises. Where it is traced, it
+            gives NaN, and no row takes its gradient.
+        dtype: The result's floating dtype. The default is the table's.
+
+    Returns:
+        An array of shape `[*ids.shape, ...]`. On an explicit mesh it is split as `ids` is.
+
+    Example:
+        >>> print(jaxops.embed(jnp.array([[0.0, 1.0], [2.0, 3.0]]), jnp.array([1, 1])))
+        [[2. 3.]
+         [2. 3.]]
+    """
+    rows, numbers = as_real("table", table), as_array("ids", ids)
+    if not (shape := shape_of(rows)) or shape[0] == 0:
+        raise ValueError(f"`table` must have shape [rows, ...] and at least one row, got {shape}.")
+    if not jnp.issubdtype(numbers.dtype, jnp.integer):
+        raise TypeError(f"`ids` must hold integers, got dtype {numbers.dtype}. Use astype(int).")
+    if dtype is not None and not is_floating(np.dtype(dtype)):
+        raise TypeError(f"`dtype` must be a floating dtype or None, got {dtype!r}.")
+    known = concrete(numbers) if isinstance(shape[0], int) else None
+    if known is not None and (bad := known[(known < 0) | (known >= shape[0])]).size:
+        raise ValueError(
+            f"`ids` must be in [0, {shape[0]}), got {bad[0]}. Give padding a valid id."
+        )
+    return look_up(
+        numbers, rows, None if dtype is None else jax.dtypes.canonicalize_dtype(dtype), False
+    )
