@@ -69,19 +69,11 @@ def gelu(x: _Input, approximate: bool = True) -> _jax.Array:
     return _smooth.gelu(x, approximate if isinstance(approximate, str) else bool(approximate))
 
 
-def _with_mask(x: _Input, where: _Input | None) -> tuple[_Input, _Input | None]:
-    if where is None:
-        return x, None
-    logits, mask = _as_array("x", x), _as_array("where", where)
-    shape = _jnp.broadcast_shapes(logits.shape, mask.shape)
-    return x if shape == logits.shape else _jnp.broadcast_to(logits, shape), mask.astype(bool)
-
-
 def softmax(
     x: _Input, axis: int | _Sequence[int] | None = -1, where: _Input | None = None
 ) -> _jax.Array:
     """Applies `jaxops.softmax`. `x` may broadcast to `where` too."""
-    x, where = _with_mask(x, where)
+    x, where = _softmax.broadcast_to_mask(x, where)
     return _softmax.softmax(x, axis, where)
 
 
@@ -89,7 +81,7 @@ def log_softmax(
     x: _Input, axis: int | _Sequence[int] | None = -1, where: _Input | None = None
 ) -> _jax.Array:
     """Applies `jaxops.log_softmax`. `x` may broadcast to `where` too."""
-    x, where = _with_mask(x, where)
+    x, where = _softmax.broadcast_to_mask(x, where)
     return _softmax.log_softmax(x, axis, where)
 
 

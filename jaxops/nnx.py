@@ -1,15 +1,16 @@
 """A stand-in for `flax.nnx`: `from jaxops import nnx` is the whole switch.
 
-The norms, `Dropout`, `PReLU` and most activations run on jaxops, and the losses and a few more
-modules are new. Every other name, attention included, is Flax's own. A model keeps its parameter
-tree, its initial values, its masks and its checkpoints.
+Attention, `Embed`, the norms, `Dropout`, `PReLU` and most activations run on jaxops, and the losses
+and a few more modules are new. Every other name is Flax's own, submodules too. A model keeps its
+parameter tree, its initial values, its masks and its checkpoints.
 """
 
 # ruff: noqa: F403, I001
-import sys as _sys
 import typing as _typing
 
 import flax.nnx as _flax
+
+from jaxops._flax.stand_ins import share_submodules as _share_submodules
 
 # mypy keeps a name's first definition. Python and Pyright keep its last.
 from jaxops._flax.nnx import *
@@ -17,7 +18,7 @@ from flax.nnx import *  # type: ignore[assignment, no-redef, unused-ignore]
 from jaxops._flax.activations import *  # type: ignore[assignment, unused-ignore]
 from jaxops._flax.nnx import *
 
-_sys.modules[f"{__name__}.initializers"] = _flax.initializers  # For `import`.
+_share_submodules(_flax, __name__)
 
 if not _typing.TYPE_CHECKING:
     __all__ = [name for name in dir() if not name.startswith("_")]

@@ -16,6 +16,7 @@ from jaxops._flax.nnx import __all__ as CLASSES
 from tools import pages
 
 PAGE = pages.DOCS / "api.md"
+AS_IN_FLAX = ("Embed", "MultiHeadAttention")
 SECTIONS = {
     "smooth": "Smooth activations",
     "rectifiers": "Rectifiers",
@@ -25,6 +26,7 @@ SECTIONS = {
     "_stochastic": "Random operators",
     "_norms": "Normalisation",
     "_losses": "Losses",
+    "_embedding": "Embedding",
     "_attention": "Attention",
 }
 INTRODUCTION = """# API reference
@@ -81,11 +83,12 @@ def page():
         raise ValueError(f"Add a section for {exports} to SECTIONS.")
     parts += ["## jaxops.nn", inspect.getdoc(jaxops.nn), "## Flax modules"]
     parts.append(inspect.getdoc(jaxops.nnx) + " `jaxops.linen` does the same for `flax.linen`.")
-    for name in CLASSES:
+    for name in filter(lambda name: name[0].isupper(), CLASSES):
         parts.append(f"### {name}")
         for flavor in (jaxops.nnx, jaxops.linen):
             module = getattr(flavor, name)
-            if module.__init__.__module__.startswith("jaxops"):  # Else it is Flax's, which varies.
+            # Otherwise the constructor is Flax's, which differs between versions.
+            if module.__init__.__module__.startswith("jaxops") and name not in AS_IN_FLAX:
                 parts.append(signature(f"{flavor.__name__}.{name}", module.__init__))
             parts.append(inspect.getdoc(module))
     return "\n\n".join(parts) + "\n"

@@ -14,7 +14,7 @@ from jaxops._core.arrays import (
     working_dtype,
 )
 from jaxops._core.autodiff import apply_rule
-from jaxops._core.checks import as_axes, as_mask, as_real, check_broadcasts_to, shape_of
+from jaxops._core.checks import as_array, as_axes, as_mask, as_real, check_broadcasts_to, shape_of
 from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.types import AnyArray, Axes, Input, Real, Tree
@@ -102,7 +102,16 @@ def _along_axes(x: Array, where: Array | None, axes: Axes, log: bool) -> Array:
         return keep_weak((_log_softmax if log else _softmax)(x, where, axes), x)
 
 
-def _check(
+def broadcast_to_mask(x: Input, where: Input | None) -> tuple[Input, Input | None]:
+    """Accepts what `jax.nn` does: a mask of any dtype, and one that is larger than `x`."""
+    if where is None:
+        return x, None
+    logits, mask = as_array("x", x), as_array("where", where)
+    shape = jnp.broadcast_shapes(logits.shape, mask.shape)
+    return x if shape == logits.shape else jnp.broadcast_to(logits, shape), mask.astype(bool)
+
+
+def check_logits(
     x: Input, axis: int | Sequence[int] | None, where: Input | None
 ) -> tuple[Real, AnyArray | None, Axes]:
     x = as_real("x", x)
@@ -135,7 +144,7 @@ def softmax(x: Input, axis: int | Sequence[int] | None = -1, where: Input | None
         [[0.2689 0.7311]
          [0.     0.    ]]
     """
-    return _along_axes(*_check(x, axis, where), log=False)
+    return _along_axes(*check_logits(x, axis, where), log=False)
 
 
 def log_softmax(
@@ -161,4 +170,4 @@ def log_softmax(
         >>> print(f"{jaxops.log_softmax(jnp.array([20.0, 0.0]))[0]:.4e}")
         -2.0612e-09
     """
-    return _along_axes(*_check(x, axis, where), log=True)
+    return _along_axes(*check_logits(x, axis, where), log=True)

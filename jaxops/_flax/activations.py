@@ -1,9 +1,11 @@
 """The activations that the stand-ins for Flax take from jaxops.
 
 `tanh`, `sigmoid` and `log_softmax` stay Flax's, since a model would grow. An accurate slope needs
-the input, and the next layer keeps the output as well.
+the input, and the next layer keeps the output as well. So does `relu`, whose slope Flax reads from
+that output, exactly.
 """
 
+from jaxops._flax.softmax import softmax
 from jaxops.nn import (
     celu,
     elu,
@@ -15,12 +17,10 @@ from jaxops.nn import (
     hard_tanh,
     leaky_relu,
     log_sigmoid,
-    relu,
     relu6,
     selu,
     silu,
     soft_sign,
-    softmax,
     softplus,
     swish,
 )
@@ -36,7 +36,6 @@ __all__ = [
     "hard_tanh",
     "leaky_relu",
     "log_sigmoid",
-    "relu",
     "relu6",
     "selu",
     "silu",

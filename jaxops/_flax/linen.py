@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from flax import linen
+from flax.linen.dtypes import promote_dtype as flax_promote_dtype
 from flax.typing import Dtype, Initializer, PrecisionLike
 from jax import Array
 
@@ -14,8 +15,11 @@ from jaxops._activations.piecewise import hard_sigmoid
 from jaxops._activations.rectifiers import DEFAULT_SLOPE, leaky_relu
 from jaxops._activations.smooth import softplus
 from jaxops._core.checks import as_array, shape_of
-from jaxops._core.types import Function, Input
+from jaxops._core.types import Function, Input, Tree
 from jaxops._flax import head, norms, shared
+from jaxops._flax.attention import attend_like, with_signature_of
+from jaxops._flax.embedding import look_up_like_flax
+from jaxops._flax.stand_ins import StandIn
 from jaxops._heads.options import Optimize
 from jaxops._losses.cross_entropy import cross_entropy
 from jaxops._losses.nll import nll_loss
@@ -27,16 +31,21 @@ __all__ = [
     "AlphaDropout",
     "CrossEntropyLoss",
     "Dropout",
+    "Embed",
     "GroupNorm",
     "HardSigmoid",
     "LayerNorm",
     "LeakyReLU",
     "LinearCrossEntropy",
+    "MultiHeadAttention",
+    "MultiHeadDotProductAttention",
     "NLLLoss",
     "PReLU",
     "RMSNorm",
     "RReLU",
+    "SelfAttention",
     "Softplus",
+    "dot_product_attention",
 ]
 
 
@@ -80,7 +89,7 @@ class HardSigmoid(linen.Module):
         return hard_sigmoid(x, self.alpha, self.beta)
 
 
-class PReLU(linen.PReLU):
+class PReLU(linen.PReLU, StandIn):
     """Replaces `flax.linen.PReLU`, with its fields and its parameter `negative_slope`.
 
     `num_features=n` gives one slope per channel of the last axis.
@@ -120,7 +129,7 @@ class _Dropping(linen.Dropout):
 
 
 # Linen derives a module's keys from its class name, so this name is what keeps Flax's masks.
-class Dropout(_Dropping):
+class Dropout(_Dropping, StandIn):
     """Replaces `flax.linen.Dropout`: the same fields, keys and masks.
 
     A call also takes `rate=`, for schedules. `generator` is that of `jaxops.dropout`.
@@ -158,7 +167,7 @@ def _norm_parameter(module: Any, name: str, x: Any) -> Array | None:
     return module.param(name, initializer, shape, module.param_dtype)
 
 
-class RMSNorm(linen.RMSNorm):
+class RMSNorm(linen.RMSNorm, StandIn):
     """Replaces `flax.linen.RMSNorm`: the same fields, parameters and dtypes, on `jaxops.rms_norm`.
 
     `scale_offset` is added to the scale. Gemma's is 1. By default their sum starts at 1.
@@ -173,7 +182,7 @@ class RMSNorm(linen.RMSNorm):
         return norms.rms_norm(self, x, _norm_parameter(self, "scale", x), mask)
 
 
-class LayerNorm(linen.LayerNorm):
+class LayerNorm(linen.LayerNorm, StandIn):
     """Replaces `flax.linen.LayerNorm`: the same fields, parameters and dtypes."""
 
     @linen.compact
@@ -183,7 +192,7 @@ class LayerNorm(linen.LayerNorm):
         return norms.layer_norm(self, x, scale, bias, mask)
 
 
-class GroupNorm(linen.GroupNorm):
+class GroupNorm(linen.GroupNorm, StandIn):
     """Replaces `flax.linen.GroupNorm`: the same fields, parameters and dtypes."""
 
     @linen.compact
@@ -199,6 +208,50 @@ class GroupNorm(linen.GroupNorm):
             groups = channels // size
         scale, bias = (_norm_parameter(self, name, x) for name in ("scale", "bias"))
         return norms.group_norm(self, x, scale, bias, mask, groups)
+
+
+@with_signature_of(linen.dot_product_attention)
+def dot_product_attention(*args: Tree, **kwargs: Tree) -> Array:
+    """Replaces `flax.linen.dot_product_attention`: the same arguments, results and masks."""
+
+    def promote(given: Tree) -> Sequence[Array]:
+        return flax_promote_dtype(
+            given["query"], given["key"], given["value"], dtype=given["dtype"]
+        )
+
+    return attend_like(linen.dot_product_attention, promote, *args, **kwargs)
+
+
+class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention, StandIn):
+    """Replaces Flax's class of this name, with our attention as the default `attention_fn`."""
+
+    attention_fn: Callable[..., Array] = dot_product_attention
+
+
+class MultiHeadAttention(linen.MultiHeadAttention, StandIn):
+    """Replaces `flax.linen.MultiHeadAttention`, with our attention as the default `attention_fn`.
+
+    `MultiHeadDotProductAttention` and `SelfAttention` are replaced in the same way.
+    """
+
+    attention_fn: Callable[..., Array] = dot_product_attention
+
+
+class SelfAttention(linen.SelfAttention, StandIn):
+    """Replaces Flax's class of this name, with our attention as the default `attention_fn`."""
+
+    attention_fn: Callable[..., Array] = dot_product_attention
+
+
+class Embed(linen.Embed, StandIn):
+    """Replaces `flax.linen.Embed`. Its gradient is summed as that of `jaxops.embed` is."""
+
+    def __call__(self, inputs: Array) -> Array:
+        table, dtype = self.embedding, self.dtype
+        if self.promote_dtype is not flax_promote_dtype:
+            (table,), dtype = self.promote_dtype(table, dtype=dtype, inexact=False), None
+        rows = look_up_like_flax(table, inputs, dtype)
+        return super().__call__(inputs) if rows is None else rows
 
 
 class _Loss(linen.Module):

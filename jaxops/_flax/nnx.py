@@ -16,8 +16,12 @@ from jaxops._activations.piecewise import hard_sigmoid
 from jaxops._activations.rectifiers import DEFAULT_SLOPE, choose_slope, leaky_relu
 from jaxops._activations.smooth import softplus
 from jaxops._core.checks import NONZERO, as_array, as_parameter
-from jaxops._core.types import Function, Input
+from jaxops._core.compat import reshard
+from jaxops._core.types import Function, Input, Tree
 from jaxops._flax import compat, head, norms, shared
+from jaxops._flax.attention import attend_like, with_signature_of
+from jaxops._flax.embedding import look_up_like_flax
+from jaxops._flax.stand_ins import StandIn
 from jaxops._heads.options import Optimize
 from jaxops._losses.cross_entropy import cross_entropy
 from jaxops._losses.nll import nll_loss
@@ -29,16 +33,19 @@ __all__ = [
     "AlphaDropout",
     "CrossEntropyLoss",
     "Dropout",
+    "Embed",
     "GroupNorm",
     "HardSigmoid",
     "LayerNorm",
     "LeakyReLU",
     "LinearCrossEntropy",
+    "MultiHeadAttention",
     "NLLLoss",
     "PReLU",
     "RMSNorm",
     "RReLU",
     "Softplus",
+    "dot_product_attention",
 ]
 
 _Streams = nnx.Rngs | nnx.RngStream | None
@@ -92,7 +99,7 @@ class HardSigmoid(nnx.Module):
         return hard_sigmoid(x, self.alpha, self.beta)
 
 
-class PReLU(nnx.PReLU):
+class PReLU(nnx.PReLU, StandIn):
     """Replaces `flax.nnx.PReLU`, with its arguments and its parameter `negative_slope`.
 
     `num_features=n` gives one slope per channel of the last axis.
@@ -176,7 +183,7 @@ class _Dropping(_Stochastic):
         return shared.drop(self._function, self, inputs, rate, mode, next_key)
 
 
-class Dropout(_Dropping):
+class Dropout(_Dropping, StandIn):
     """Replaces `flax.nnx.Dropout`: the same arguments, modes, keys and masks.
 
     A call also takes `rate=`, for schedules. `generator` is that of `jaxops.dropout`.
@@ -221,7 +228,7 @@ def _norm_operands(module: Any, x: Input, *parameters: Any) -> tuple[Any, ...]:
     return compat.promote_for_norm(module, flax_promote_dtype, operands)
 
 
-class RMSNorm(nnx.RMSNorm):
+class RMSNorm(nnx.RMSNorm, StandIn):
     """Replaces `flax.nnx.RMSNorm`: the same arguments, parameters and dtypes, on `jaxops.rms_norm`.
 
     `scale_offset` is added to the scale. Gemma's is 1. By default their sum starts at 1.
@@ -238,7 +245,7 @@ class RMSNorm(nnx.RMSNorm):
         return norms.rms_norm(self, x, scale, mask)
 
 
-class LayerNorm(nnx.LayerNorm):
+class LayerNorm(nnx.LayerNorm, StandIn):
     """Replaces `flax.nnx.LayerNorm`: the same arguments, parameters and dtypes."""
 
     def __call__(self, x: Input, *, mask: Array | None = None) -> Array:
@@ -246,12 +253,52 @@ class LayerNorm(nnx.LayerNorm):
         return norms.layer_norm(self, x, scale, bias, mask)
 
 
-class GroupNorm(nnx.GroupNorm):
+class GroupNorm(nnx.GroupNorm, StandIn):
     """Replaces `flax.nnx.GroupNorm`: the same arguments, parameters and dtypes."""
 
     def __call__(self, x: Input, *, mask: Array | None = None) -> Array:
         x, scale, bias = _norm_operands(self, x, self.scale, self.bias)
         return norms.group_norm(self, x, scale, bias, mask, self.num_groups)
+
+
+@with_signature_of(nnx.dot_product_attention)
+def dot_product_attention(*args: Tree, **kwargs: Tree) -> Array:
+    """Replaces `flax.nnx.dot_product_attention`: the same arguments, results and masks."""
+
+    def promote(given: Tree) -> Sequence[Array]:
+        return given["promote_dtype"](
+            (given["query"], given["key"], given["value"]), dtype=given["dtype"]
+        )
+
+    return attend_like(nnx.dot_product_attention, promote, *args, **kwargs)
+
+
+class MultiHeadAttention(nnx.MultiHeadAttention, StandIn):
+    """Replaces `flax.nnx.MultiHeadAttention`, with our attention as the default `attention_fn`."""
+
+    @with_signature_of(nnx.MultiHeadAttention.__init__)
+    def __init__(self, *args: Tree, **kwargs: Tree) -> None:
+        kwargs.setdefault("attention_fn", dot_product_attention)
+        super().__init__(*args, **kwargs)
+
+    @with_signature_of(nnx.MultiHeadAttention.__call__)
+    def __call__(self, *args: Tree, decode: bool | None = None, **kwargs: Tree) -> Array:
+        if self.decode if decode is None else decode:
+            # The cache's mask is causal already. Flax 0.12.8 would hide all keys but the first.
+            kwargs.pop("is_causal", None)
+        return super().__call__(*args, decode=decode, **kwargs)
+
+
+class Embed(nnx.Embed, StandIn):
+    """Replaces `flax.nnx.Embed`. Its gradient is summed as that of `jaxops.embed` is."""
+
+    def __call__(self, inputs: Array, out_sharding: Tree = None) -> Array:
+        table, dtype = self.embedding[...], self.dtype
+        if self.promote_dtype is not flax_promote_dtype:
+            (table,), dtype = self.promote_dtype((table,), dtype=dtype, inexact=False), None
+        if (rows := look_up_like_flax(table, inputs, dtype)) is None:
+            return super().__call__(inputs, *[out_sharding] * (out_sharding is not None))
+        return rows if out_sharding is None else reshard(rows, out_sharding)
 
 
 class _Loss(nnx.Module):

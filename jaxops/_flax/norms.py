@@ -12,7 +12,9 @@ from jax import Array
 
 from jaxops._core.arrays import cast, working_dtype
 from jaxops._core.checks import as_axis, as_real, is_floating
+from jaxops._core.compiling import operator_scope
 from jaxops._core.types import Axes, Shape
+from jaxops._flax.partial_norms import normalize_partly
 from jaxops._flax.shared import fields
 from jaxops._math.moments import Span
 from jaxops._norms import Layout, check_epsilon, check_offset, group_layout, normalize
@@ -53,14 +55,22 @@ def _run(
     parameters = {name: a for name, a in (("scale", scale), ("bias", bias)) if a is not None}
     dtype: Any = canonicalize_dtype(x, *parameters.values(), dtype=module.dtype)
     offset = check_offset(getattr(module, "scale_offset", 0.0))
-    if mask is None and module.axis_name is None and is_floating(dtype):
+    if is_floating(dtype):
         kept = _feature_axes(module, x)
         shape = [size if axis in kept else 1 for axis, size in enumerate(x.shape)]
         scale, bias = jax.tree.map(lambda a: jnp.reshape(a, shape), (scale, bias))
-        return normalize(
-            as_real("x", x), scale, bias, check_epsilon(module.epsilon), offset, layout, dtype
+        operands = as_real("x", x), scale, bias, check_epsilon(module.epsilon)
+        if mask is None and module.axis_name is None:
+            return normalize(*operands, offset, layout, dtype)
+        z, scale, bias, epsilon = jax.tree.map(
+            lambda a: cast(a, working_dtype(x.dtype, dtype)), operands
         )
+        scale = scale if scale is None or offset is None else scale + offset
+        devices = module.axis_name, module.axis_index_groups
+        with operator_scope(layout.name):
+            return cast(normalize_partly(z, scale, bias, epsilon, mask, layout, *devices), dtype)
 
+    # Complex numbers, or a result of integers, stay Flax's.
     if scale is not None and offset is not None:
         parameters["scale"] = cast(scale, working_dtype(scale.dtype)) + offset
     parameters = {name: jnp.reshape(a, feature_shape(module, x)) for name, a in parameters.items()}

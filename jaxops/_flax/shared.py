@@ -32,7 +32,8 @@ def drop(
     """Applies a dropout module. It draws a key only where Flax would, to keep the later keys."""
     rate = module.rate if rate is None else rate
     is_off = as_switch(deterministic) is True or (isinstance(rate, int | float) and rate == 0)
-    if is_off and not (isinstance(x, float) or is_floating(getattr(x, "dtype", int))):
+    is_float = isinstance(x, float) or is_floating(getattr(x, "dtype", int))
+    if is_off and (rate is None or not is_float):
         return x
     key = next_key() if needs_key(deterministic, rate) else None
     options = fields(module, ("broadcast_dims", "generator"))

@@ -34,8 +34,9 @@ def test_both_namespaces_offer_the_same_classes():
             if "jaxops" in getattr(getattr(module, n), "__module__", "") and n[0].isupper()
         }
 
-    assert own_classes(jaxops.nnx) == own_classes(jaxops.linen)
-    assert len(own_classes(jaxops.nnx)) == 13
+    only_in_linen = {"MultiHeadDotProductAttention", "SelfAttention"}
+    assert own_classes(jaxops.nnx) == own_classes(jaxops.linen) - only_in_linen
+    assert len(own_classes(jaxops.nnx)) == 15
 
 
 _LABEL_OPTIONS = {"ignore_index": -100, "class_weights": WEIGHTS, "reduction": "none"}

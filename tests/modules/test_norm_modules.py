@@ -35,6 +35,7 @@ CASES = [
     {"axis_name": "devices"},
     {"axis_name": "devices", "axis_index_groups": None, "use_fast_variance": False},
     {"mask": X > 0},
+    {"mask": X > -1, "axis_name": "devices"},
     {"num_groups": None, "group_size": 2},
     {"force_float32_reductions": False},
     {"scale_metadata": {"note": "kept"}},
@@ -150,3 +151,36 @@ def test_a_new_norm_with_an_offset_starts_neutral(options, factor):
     in_nnx = jaxops.nnx.RMSNorm(2, rngs=flax.nnx.Rngs(0), **options)(x)
     in_linen = jaxops.linen.RMSNorm(**options).init_with_output(jax.random.key(0), x)[0]
     assert_close([in_nnx, in_linen], [factor * np.array([0.848528, -1.131371])] * 2, 1e-6)
+
+
+def test_a_mask_or_several_devices_cost_no_accuracy():
+    x, expected = (
+        np.float32([3000, 3000.25, 3000.75, 3001]),
+        [-1.264907, -0.632454, 0.632454, 1.264907],
+    )
+    plain = {"use_scale": False, "use_bias": False}
+    masked = quick_jit(lambda x: jaxops.linen.LayerNorm(**plain).apply({}, x, mask=x > 0))(x)
+    split = jax.shard_map(
+        lambda x: jaxops.linen.LayerNorm(axis_name="d", **plain).apply({}, x),
+        mesh=jax.sharding.Mesh(jax.devices("cpu")[:2], "d"),
+        in_specs=jax.P("d"),
+        out_specs=jax.P("d"),
+    )
+    assert_close([masked, quick_jit(split)(x)], [np.array(expected)] * 2, 2e-6)
+
+
+def test_what_is_masked_spoils_no_gradient():
+    norm = jaxops.nnx.LayerNorm(4, epsilon=1e-5, rngs=flax.nnx.Rngs(0))
+    norm.bias = flax.nnx.data(None)
+    found = quick_jit(jax.grad(lambda x: norm(x, mask=np.arange(4) < 3)[0]))(
+        np.float32([1, 2, 6, np.nan])
+    )
+    assert_close(found, np.array([0.176347, -0.220433, 0.044086, 0]), 1e-6)
+
+    def first(scale):
+        x, mask = np.float32([[1, 2, 6], [0, 0, np.inf]]), np.array([[True], [False]])
+        return jaxops.linen.RMSNorm().apply({"params": {"scale": scale}}, x, mask=mask)[0, 0]
+
+    assert_close(
+        quick_jit(jax.grad(first))(np.ones(3, np.float32)), np.array([0.270501, 0, 0]), 1e-6
+    )

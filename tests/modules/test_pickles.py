@@ -34,6 +34,7 @@ def load(name, release):
 def call(module):
     name = type(module).__name__
     arguments = (abs(X) / 3, LABELS) if "Loss" in name or "Entropy" in name else (X,)
+    arguments = (LABELS,) if name == "Embed" else arguments
     is_random = "Dropout" in name or name == "RReLU"
     if isinstance(module, flax.nnx.Module):
         return module(*arguments, **{"rngs": KEY} if is_random else {})
@@ -43,6 +44,13 @@ def call(module):
 def build(flavor, name, **options):
     is_nnx = flavor is jaxops.nnx
     sizes = (4,) * is_nnx if "Norm" in name else (4, 5)[not is_nnx :] if "Linear" in name else ()
+    if name in ("Embed", "MultiHeadAttention"):  # Flax's default initializers have no pickle.
+        sizes, initializer = (4, 4)[: 1 + (is_nnx or name == "Embed")], jaxops.nn.initializers.ones
+        options |= (
+            {"embedding_init": initializer}
+            if name == "Embed"
+            else {"kernel_init": initializer, "decode": False}
+        )
     options |= {"rngs": flax.nnx.Rngs(0)} if is_nnx and sizes else {}
     options |= {"rate": 0.5} if "Dropout" in name else {}
     options |= {"negative_slope": 0.2} if name == "LeakyReLU" else {}
@@ -54,8 +62,9 @@ def build(flavor, name, **options):
 def test_stored_names_load_as_todays(release):
     for key, found in load("names", release).items():
         module, name = key.split(":")
-        # Some names of `jaxops.nn` were the top level's own functions.
-        assert found in [getattr(m, name, None) for m in (importlib.import_module(module), jaxops)]
+        # Some names were the top level's own functions, or those of `jaxops.nn`.
+        homes = importlib.import_module(module), jaxops, jaxops.nn
+        assert found in [getattr(home, name, None) for home in homes]
 
 
 @pytest.mark.skipif(

@@ -1,5 +1,6 @@
 """`from jaxops import nnx` and `from jaxops import linen as nn`."""
 
+import functools
 import importlib
 
 import flax.linen
@@ -26,11 +27,78 @@ both = pytest.mark.parametrize(
 def test_every_name_is_ours_or_flaxs_own(ours, theirs):
     names = [name for name in dir(theirs) if not name.startswith("_")]
     replaced = {name for name in names if getattr(ours, name) is not getattr(theirs, name)}
-    classes = {"Dropout", "PReLU", "RMSNorm", "LayerNorm", "GroupNorm"}
+    classes = {
+        "Dropout",
+        "PReLU",
+        "RMSNorm",
+        "LayerNorm",
+        "GroupNorm",
+        "Embed",
+        "MultiHeadAttention",
+    }
+    classes |= {"MultiHeadDotProductAttention", "SelfAttention"} if ours is jaxops.linen else set()
+    replaced -= {"dot_product_attention", "softmax"}
     assert classes | {"gelu", "silu", "softplus"} <= replaced
     assert all(getattr(ours, name) is getattr(jaxops.nn, name) for name in replaced - classes)
     assert all(issubclass(getattr(ours, name), getattr(theirs, name)) for name in classes)
-    assert importlib.import_module(f"{ours.__name__}.initializers") is theirs.initializers
+    for name in classes:
+        subclass = type(ours.Dropout)(name, (getattr(ours, name),), {"__module__": __name__})
+        assert issubclass(getattr(theirs, name), getattr(ours, name))
+        assert not issubclass(getattr(theirs, name), subclass)
+        assert not issubclass(theirs.BatchNorm, getattr(ours, name))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["nnx.initializers", "nnx.bridge", "nnx.nn.dtypes", "linen.initializers", "linen.partitioning"],
+)
+def test_submodules_are_flaxs(name):
+    flavor, *path = name.split(".")
+    found = importlib.import_module(f"jaxops.{name}")
+    assert found is functools.reduce(getattr, path, getattr(flax, flavor))
+    assert found is functools.reduce(getattr, path, getattr(jaxops, flavor))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_softmax_keeps_its_results_at_the_edges(dtype):
+    inf, top = np.inf, float(jnp.finfo(dtype).max)
+    x = [[-inf] * 3, [inf, top, inf], [top, -top, 0], [-top] * 3, [0, 0, np.nan], [np.nan, 0, 0]]
+    where = np.array([[True] * 3] * 4 + [[True, True, False]] * 2)
+    expected = [
+        [0, 0, 0],
+        [0.5, 0, 0.5],
+        [1, 0, 0],
+        [1 / 3] * 3,
+        [0.5, 0.5, 0],
+        [np.nan, np.nan, 0],
+    ]
+    y, pull = jax.vjp(lambda x: jaxops.linen.softmax(x, 0, where.T), jnp.array(x, dtype).T)
+    assert_array_equal(np.float32(y.T), np.float32(jnp.array(expected, dtype)))
+    gradient = pull(jnp.zeros_like(y).at[0].set(1))[0].T
+    expected = [[0, 0, 0], [0.25, 0, -0.25], [0, 0, 0], [2 / 9, -1 / 9, -1 / 9], [0.25, -0.25, 0]]
+    assert_allclose(np.float32(gradient[:5]), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("axis", [-1, (0, 1), None])
+def test_softmax_has_stocks_derivatives_in_a_scan(axis):
+    def curvature(softmax):
+        def f(x):
+            return jax.lax.scan(lambda h, _: (softmax(3 * h, axis), None), x, length=2)[0][0, 0]
+
+        return quick_jit(jax.hessian(f))(X)
+
+    assert_allclose(curvature(jaxops.nnx.softmax), curvature(flax.nnx.softmax), 1e-4, 1e-6)
+
+
+def test_a_class_filter_finds_flaxs_layers_too():
+    model = flax.nnx.Sequential(flax.nnx.Dropout(0.5), jaxops.nnx.Dropout(0.5))
+    model.set_attributes(jaxops.nnx.Dropout, deterministic=True)
+    assert [layer.deterministic for layer in model.layers] == [True, True]
+
+
+def test_an_idle_dropout_needs_no_rate():
+    assert_array_equal(jaxops.nnx.Dropout(None, deterministic=True)(X), X)
+    assert_array_equal(jaxops.linen.Dropout(None, deterministic=True).apply({}, X), X)
 
 
 @pytest.mark.parametrize(

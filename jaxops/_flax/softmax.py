@@ -1,0 +1,49 @@
+"""The softmax of the stand-ins for Flax: stock's formula, with the results of ours at the edges.
+
+An accurate slope near 1 takes two more sums. In hand-written attention on a GPU, those stop XLA
+from fusing the softmax with its neighbours, and the model takes half as long again.
+"""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops import nn
+from jaxops._activations.softmax import broadcast_to_mask, check_logits
+from jaxops._core.arrays import keep_weak, only_where, row_peak, row_sum, with_rank
+from jaxops._core.compiling import always_jit, operator_scope
+from jaxops._core.slopes import with_slope
+from jaxops._core.types import Axes, Input
+
+
+def _bound(z: Array) -> float:
+    """Returns a finite number above half of any other, to stand for half of infinity."""
+    return 0.75 * float(jnp.finfo(z.dtype).max)
+
+
+def _halved(z: Array) -> Array:
+    return jnp.minimum(0.5 * z, _bound(z))
+
+
+@with_slope(lambda z, _: jnp.ones_like(z))
+def _centred(z: Array, half_peak: Array) -> Array:
+    return jnp.minimum(2 * (_halved(z) - half_peak), 0)
+
+
+@always_jit("axes")
+def _softmax(x: Array, where: Array | None, axes: Axes) -> Array:
+    where = None if where is None else with_rank(where, x.ndim)
+    with operator_scope("softmax"):
+        z = only_where(x, where, -jnp.inf)
+        e = jnp.exp(_centred(z, jnp.maximum(row_peak(_halved(z), axes), -_bound(z))))
+        total = row_sum(e, axes)
+        return keep_weak(only_where(e / jnp.where(total == 0, 1, total), where, 0), x)
+
+
+def softmax(x: Input, axis: int | Sequence[int] | None = -1, where: Input | None = None) -> Array:
+    """Computes a softmax. A fully masked row gives zeros, and entries of `+inf` share the mass."""
+    if getattr(x, "dtype", None) not in (jnp.float32, jnp.float64):
+        return nn.softmax(x, axis, where)
+    x, where = broadcast_to_mask(x, where)
+    return _softmax(*check_logits(x, axis, where))
