@@ -61,6 +61,42 @@ def transformer(name, batch, length, causal, rate=0.0, width=768, heads=12, bloc
     return _under_both_imports(name, build, Sample((batch, length, width), "bfloat16"))
 
 
+def attention_module(rate, batch=2, length=4096, width=256, heads=4):
+    def build(nn):
+        return nn.MultiHeadAttention(heads, dropout_rate=rate, deterministic=False)
+
+    name = "attention module" + " with dropout" * bool(rate)
+    return _under_both_imports(name, build, Sample((batch, length, width)))
+
+
+def unrolled(name, blocks, batch, length, width, heads):
+    """Causal blocks in float32, which are neither scanned nor checkpointed."""
+
+    def build(nn):
+        class Transformer(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                mask = nn.make_causal_mask(x[..., 0])
+                for _ in range(blocks):
+                    x += nn.MultiHeadAttention(heads)(nn.LayerNorm()(x), mask=mask)
+                    x += nn.Dense(width)(nn.gelu(nn.Dense(4 * width)(nn.RMSNorm()(x))))
+                return x
+
+        return Transformer()
+
+    return _under_both_imports(name, build, Sample((batch, length, width)))
+
+
+def embedding(ids=8192, rows=128256, width=2048):
+    def look_up(nn, table, ids):
+        layer = nn.Embed(rows, width, dtype=table.dtype)
+        return layer.apply({"params": {"embedding": table}}, ids)
+
+    ours, stock = (functools.partial(look_up, nn) for nn in (jaxops.linen, flax.linen))
+    arguments = [Sample((rows, width), "bfloat16")], [samples.labels((ids,), rows)]
+    return Work({"switch Embed": ours}, {"stock": stock}, *arguments)
+
+
 def _bottleneck(nn, x, inner, window, stride=1):
     convolve = functools.partial(nn.Conv, use_bias=False, dtype=x.dtype)
     norm = functools.partial(nn.BatchNorm, use_running_average=False, dtype=x.dtype)
@@ -131,3 +167,10 @@ def for_accelerators():
     yield transformer("GPT with attention dropout", 16, 1024, causal=True, rate=0.1)
     yield handwritten_attention()
     yield resnet_blocks()
+    yield embedding()
+
+
+def for_cpus():
+    yield unrolled("GPT", blocks=2, batch=2, length=2048, width=256, heads=4)
+    yield unrolled("24 unrolled blocks", blocks=24, batch=8, length=64, width=64, heads=2)
+    yield from map(attention_module, (0.0, 0.1))

@@ -103,6 +103,10 @@ def operators():
     for model in models.MODELS:
         for batch in BATCHES[model.__name__]:
             yield switched(f"switch {model.__name__}, batch {batch}", model, batch)
+    yield switched(
+        "switch relu MLP, batch 128", models.mlp, 128, activation="relu", regularized=False
+    )
+    yield from (timed(work, 3) for work in linen_models.for_cpus())
     for name in models.ACTIVATIONS:
         yield switched(
             f"switch activation {name}", models.mlp, 8192, activation=name, regularized=False
