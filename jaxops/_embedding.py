@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxops._core.arrays import cast, working_dtype
 from jaxops._core.autodiff import apply_rule
-from jaxops._core.checks import as_array, as_real, concrete, is_floating, shape_of
+from jaxops._core.checks import as_array, as_dtype, as_real, concrete, shape_of
 from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.sharding import vary_like, with_auto_axes
 from jaxops._core.types import Aval, Input, Tree
@@ -85,13 +85,9 @@ def embed(table: Input, ids: Input, *, dtype: DTypeLike | None = None) -> Array:
         raise ValueError(f"`table` must have shape [rows, ...] and at least one row, got {shape}.")
     if not jnp.issubdtype(numbers.dtype, jnp.integer):
         raise TypeError(f"`ids` must hold integers, got dtype {numbers.dtype}. Use astype(int).")
-    if dtype is not None and not is_floating(np.dtype(dtype)):
-        raise TypeError(f"`dtype` must be a floating dtype or None, got {dtype!r}.")
     known = concrete(numbers) if isinstance(shape[0], int) else None
     if known is not None and (bad := known[(known < 0) | (known >= shape[0])]).size:
         raise ValueError(
             f"`ids` must be in [0, {shape[0]}), got {bad[0]}. Give padding a valid id."
         )
-    return look_up(
-        numbers, rows, None if dtype is None else jax.dtypes.canonicalize_dtype(dtype), False
-    )
+    return look_up(numbers, rows, as_dtype("dtype", dtype), False)

@@ -188,3 +188,12 @@ def check_broadcasts_to(name: str, value: object, shape: Shape, target: str) -> 
             f"`{name}` has shape {given}, which does not broadcast to {shape}, the shape of "
             f"{target}. Each of its axes, counted from the last, must match or be 1."
         )
+
+
+def as_dtype(name: str, dtype: DTypeLike | None) -> np.dtype | None:
+    """Checks for a floating dtype or None."""
+    if dtype is None:
+        return None
+    if not is_floating(np.dtype(dtype)):
+        raise TypeError(f"`{name}` must be a floating dtype or None, got {dtype!r}.")
+    return jax.dtypes.canonicalize_dtype(dtype)

@@ -41,11 +41,11 @@ class Methods:
         """Returns `x`, the kernel and the bias, after `promote_dtype` if there is one."""
         raise NotImplementedError
 
-    def _in_dtype(self: Any, x: Input) -> Sequence[Any]:
-        operands = self._operands(as_real("x", x))
-        if self.dtype is None or self.promote_dtype is not None:
-            return operands
-        return jax.tree.map(lambda a: cast(a, self.dtype), operands)
+    def _head(self: Any, x: Input) -> tuple[Any, Any, dict[str, Any]]:
+        """Returns `x`, the kernel, and the keywords that every fused head takes."""
+        x, kernel, bias = self._operands(as_real("x", x))
+        dtype = self.dtype if self.promote_dtype is None else None
+        return x, kernel, fields(self, ENGINE_OPTIONS) | {"bias": bias, "dtype": dtype}
 
     @overload
     def __call__(
@@ -86,14 +86,13 @@ class Methods:
         reduction: Reduction | None = None,
         return_stats: bool = False,
     ) -> Array | tuple[Array, TokenStats]:
-        x, kernel, bias = self._in_dtype(x)
-        options = fields(self, (*LOGIT_OPTIONS, *ENGINE_OPTIONS))
+        x, kernel, options = self._head(x)
+        options |= fields(self, LOGIT_OPTIONS)
         options |= {} if reduction is None else {"reduction": reduction}
         return linear_cross_entropy(
             x,
             kernel,
             labels,
-            bias=bias,
             sample_weights=sample_weights,
             return_stats=return_stats,
             **options,
@@ -120,13 +119,12 @@ class Methods:
         self, x: Input, labels: Input, *, temperature: Input = 1.0, return_stats: bool = False
     ) -> Array | tuple[Array, TokenStats]:
         """Returns each label's log-probability, from `jaxops.linear_log_probs`."""
-        x, kernel, bias = self._in_dtype(x)
-        options = fields(self, ("ignore_index", "softcap", "where", *ENGINE_OPTIONS))
+        x, kernel, options = self._head(x)
+        options |= fields(self, ("ignore_index", "softcap", "where"))
         return linear_log_probs(
             x,
             kernel,
             labels,
-            bias=bias,
             temperature=temperature,
             return_stats=return_stats,
             **options,
@@ -134,7 +132,10 @@ class Methods:
 
     def logits(self: Any, x: Input) -> Array:
         """Returns `x @ kernel + bias`, under `softcap`, and `-inf` where `where` is False."""
-        inputs, kernel, bias = self._in_dtype(x)
+        x, kernel, options = self._head(x)
+        inputs, kernel, bias = jax.tree.map(
+            lambda a: cast(a, options["dtype"] or a.dtype), (x, kernel, options["bias"])
+        )
         logits = jnp.tensordot(inputs, kernel, (-1, int(self.transposed)), precision=self.precision)
         if bias is not None:
             logits += with_rank(bias, logits.ndim)

@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops._core.arrays import summed_like, with_rank
@@ -62,6 +63,7 @@ def sweep_classes(
     options: Options,
     wanted: tuple[Head, ...],
     wanted_broadcast: tuple[bool, ...],
+    kernel_dtypes: tuple[np.dtype, ...],
     least_classes: int = 2048,
 ) -> tuple[tuple[Head, ...], list[Array | None]]:
     """Returns the cotangents of the heads, and of the leaves of `given.broadcast`.
@@ -79,14 +81,20 @@ def sweep_classes(
     ]
 
     def pull_head(
-        block: Chunk, head: Head, wants: Head, products: Products, d_logits: Array, d_x: Tree
+        block: Chunk,
+        head: Head,
+        wants: Head,
+        products: Products,
+        dtype: np.dtype,
+        d_logits: Array,
+        d_x: Tree,
     ) -> tuple[Tree, Head]:
         axis, d_kernel, d_bias = products.class_axis, None, None
         if wants.x:
             fresh = grouping.merge(block.only_fresh(grouping.split(head.kernel, axis), axis), axis)
             d_x = d_x + products.d_x(d_logits, fresh)
         if wants.kernel:
-            d_kernel = grouping.split(products.d_kernel(head.x, d_logits, head.kernel.dtype), axis)
+            d_kernel = grouping.split(products.d_kernel(head.x, d_logits, dtype), axis)
         if wants.bias:
             d_bias = grouping.split(summed_like(d_logits, head.bias), -1)
         return d_x, Head(None, d_kernel, d_bias)
@@ -100,7 +108,7 @@ def sweep_classes(
         raws = list(map(Products.logits, every_products, parts))
         logits = objective.read(raws, here, options.classes)
         d_logits, d_given = objective.pull_raw(logits, here, saved, *cotangents)
-        each = zip(parts, wanted, every_products, d_logits, d_xs, strict=True)
+        each = zip(parts, wanted, every_products, kernel_dtypes, d_logits, d_xs, strict=True)
         pulled = [pull_head(block, *arguments) for arguments in each]
         found = per_leaf(d_given.broadcast, here.broadcast)
         d_leaves = [

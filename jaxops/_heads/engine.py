@@ -40,6 +40,12 @@ def fused(
     return lax.psum(jax.tree.map(lambda r: jnp.where(first, r, 0), results), axis_name)
 
 
+def _prepared(head: Head, products: Products, options: Options) -> Head:
+    """Does to the kernel, once, what every chunk of tokens would otherwise do again."""
+    kernel = head.kernel if options.optimize == "memory" else cast(head.kernel, products.operand)
+    return head._replace(kernel=unsharded_along(kernel, int(products.transposed)))
+
+
 def _batch(
     dims: Tree, heads: tuple[Head, ...], given: Given, *, objective: Objective, options: Options
 ) -> tuple[Array, Tree] | None:
@@ -87,11 +93,7 @@ def fused_head(
             logger.debug("The gradient of %s takes the plan %r, because %s.", label, plan, reason)
         else:
             logger.debug("The value of %s needs no plan: it walks the tokens once.", label)
-        # If the hidden axis is split over devices, every chunk would gather it again.
-        whole = tuple(
-            head._replace(kernel=unsharded_along(head.kernel, int(transposed)))
-            for head, transposed in zip(heads, options.transposed, strict=True)
-        )
+        whole = tuple(_prepared(*pair, options) for pair in zip(heads, products, strict=True))
         swept = sweep_tokens(
             whole, given, **static, plan=plan, wanted=wanted[0], differentiated=differentiated
         )
@@ -108,7 +110,9 @@ def fused_head(
         plan, _ = choose_plan(options, shapes, *wanted)
         if plan != "recompute" and not jax.tree.leaves(d_statistics):
             d_losses = options.classes.across_shards(d_losses)
-            return _from_kept(plan, products, heads, wanted[0], swept, d_losses), Given(d_weights)
+            return _from_kept(plan, products, shapes, heads, wanted[0], swept, d_losses), Given(
+                d_weights
+            )
         flags, tree = flatten(wanted[1].broadcast)
         d_summary = jax.tree.map(options.classes.across_shards, (d_terms, d_statistics))
         d_heads, d_leaves = sweep_classes(
@@ -119,6 +123,7 @@ def fused_head(
             **static,
             wanted=wanted[0],
             wanted_broadcast=tuple(flags),
+            kernel_dtypes=tuple(head.kernel.dtype for head in shapes),
         )
         return d_heads, Given(d_weights, None, *tree.unflatten(d_leaves))
 
@@ -134,6 +139,7 @@ def in_order(first: Tree, then: Tree) -> tuple[Tree, Tree]:
 def _from_kept(
     plan: Plan,
     products: tuple[Products, ...],
+    shapes: tuple[Head, ...],
     heads: Tree,
     wanted: tuple[Head, ...],
     swept: Swept,
@@ -153,7 +159,9 @@ def _from_kept(
         d_x, rounded = in_order(
             jax.tree.map(lambda d: cast(d, head.x.dtype), d_x), cast(scaled, each.backward)
         )
-        d_kernel = each.d_kernel(head.x, rounded, head.kernel.dtype) if wants.kernel else None
+        d_kernel = (
+            each.d_kernel(head.x, rounded, shapes[index].kernel.dtype) if wants.kernel else None
+        )
         return Head(d_x, d_kernel, scaled if wants.bias else None)
 
     return tuple(of_head(i) if any(wants) else None for i, wants in enumerate(wanted))

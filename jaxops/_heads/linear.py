@@ -47,27 +47,36 @@ def add_outer_products(
 
 
 class Products(NamedTuple):
-    """How a head multiplies. Operands are `forward` or `backward`, and results `wide`."""
+    """How a head multiplies. Operands are `forward` or `backward`, and results `wide`.
+
+    The kernel counts as rounded to `operand`, which is its own dtype unless the caller names one.
+    """
 
     transposed: bool
     precision: PrecisionLike
     wide: np.dtype
+    operand: np.dtype
     forward: np.dtype
     backward: np.dtype
 
     @classmethod
     def of(
-        cls, head: Head, transposed: bool, precision: PrecisionLike, wide: np.dtype
+        cls,
+        head: Head,
+        transposed: bool,
+        precision: PrecisionLike,
+        wide: np.dtype,
+        asked: np.dtype | None,
     ) -> "Products":
         dtype, classes = head.kernel.dtype, head.kernel.shape[not transposed]
+        dtype = asked if asked is not None and asked.itemsize < dtype.itemsize else dtype
         narrow = head.x.dtype == dtype and dtype.itemsize == 2 and wide == np.float32
         rounds = narrow and dtype == jnp.bfloat16 and _keeps_bfloat16(precision)
         hidden = head.x.shape[-1]
         rounds = rounds and isinstance(classes * hidden, int)
         rounds = rounds and (classes >= _LEAST_ROUNDED_CLASSES or hidden >= _LEAST_ROUNDED_HIDDEN)
-        return cls(
-            transposed, precision, wide, dtype if narrow else wide, dtype if rounds else wide
-        )
+        forward, backward = (dtype if flag else wide for flag in (narrow, rounds))
+        return cls(transposed, precision, wide, dtype, forward, backward)
 
     @property
     def class_axis(self) -> int:
@@ -103,9 +112,8 @@ class Products(NamedTuple):
 
     def _contract(self, rows: Array, kernel: Array, axis: int, dtype: np.dtype) -> Array:
         axes = (((rows.ndim - 1,), (axis,)), ((), ()))
-        return lax.dot_general(
-            cast(rows, dtype), cast(kernel, dtype), axes, self.precision, self.wide
-        )
+        operands = cast(rows, dtype), cast(cast(kernel, self.operand), dtype)
+        return lax.dot_general(*operands, axes, self.precision, self.wide)
 
 
 def _keeps_bfloat16(precision: PrecisionLike) -> bool:

@@ -5,10 +5,20 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import PrecisionLike
+from jax.typing import DTypeLike
 
-from jaxops._core.arrays import working_dtype
-from jaxops._core.checks import as_bool, as_int, as_real, check_option, check_per_class, shape_of
+from jaxops._core.arrays import cast, working_dtype
+from jaxops._core.checks import (
+    as_bool,
+    as_dtype,
+    as_int,
+    as_real,
+    check_option,
+    check_per_class,
+    shape_of,
+)
 from jaxops._core.types import Input, Shape, Tree
 from jaxops._heads.linear import Head, Products
 from jaxops._math.classes import Classes
@@ -24,6 +34,7 @@ class Options(NamedTuple):
     classes: Classes
     optimize: Optimize
     chunk_size: int | None
+    dtype: np.dtype | None
     summed: bool = False
     devices: int | None = None  # None if no mesh tells.
 
@@ -34,7 +45,7 @@ class Options(NamedTuple):
     def products(self, heads: Sequence[Head]) -> tuple[Products, ...]:
         wide = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(heads)))
         pairs = zip(heads, self.transposed, strict=True)
-        return tuple(Products.of(head, flag, self.precision, wide) for head, flag in pairs)
+        return tuple(Products.of(*pair, self.precision, wide, self.dtype) for pair in pairs)
 
     def logits_shape(self, heads: Sequence[Head], index: int = 0) -> Shape:
         return *heads[index].x.shape[:-1], heads[index].kernel.shape[not self.transposed[index]]
@@ -53,6 +64,7 @@ def check_heads(
     axis_name: Hashable = None,
     optimize: Optimize = None,
     chunk_size: int | None = None,
+    dtype: DTypeLike | None = None,
 ) -> tuple[tuple[Head, ...], Options]:
     """Checks each head's `(x, kernel, bias, transposed)`, listed under its arguments' prefix."""
     if optimize is not None:
@@ -66,14 +78,20 @@ def check_heads(
             f"`axis_name` must be an axis of the enclosing shard_map, which has {manual}, got "
             f"{axis_name!r}. Outside shard_map, leave it out: a sharded kernel works as it is."
         )
-    classes = Classes((-1,), axis_name)
-    checked = (_check_head(prefix, *head, classes) for prefix, head in named.items())
+    classes, dtype = Classes((-1,), axis_name), as_dtype("dtype", dtype)
+    checked = (_check_head(prefix, *head, classes, dtype) for prefix, head in named.items())
     heads, transposed = zip(*checked, strict=True)
-    return heads, Options(transposed, precision, classes, optimize, chunk_size)
+    return heads, Options(transposed, precision, classes, optimize, chunk_size, dtype)
 
 
 def _check_head(
-    prefix: str, x: Input, kernel: Input, bias: Input | None, transposed: bool, classes: Classes
+    prefix: str,
+    x: Input,
+    kernel: Input,
+    bias: Input | None,
+    transposed: bool,
+    classes: Classes,
+    dtype: np.dtype | None,
 ) -> tuple[Head, bool]:
     transposed = as_bool(f"{prefix}transposed", transposed)
     x, kernel = as_real(f"{prefix}x", x), as_real(f"{prefix}kernel", kernel)
@@ -88,4 +106,11 @@ def _check_head(
     if bias is not None:
         name = f"{prefix}bias"
         bias = check_vector(name, as_real(name, bias), kernel_shape[not transposed], classes)
-    return Head(x, kernel, bias), transposed
+    return Head(x if dtype is None else cast(x, dtype), _as_kernel(kernel, dtype), bias), transposed
+
+
+def _as_kernel(kernel: Tree, dtype: np.dtype | None) -> Tree:
+    """Casts a kernel, unless the products can: they round float32, and widen what is narrower."""
+    if dtype is None or kernel.dtype == np.float32 or kernel.dtype.itemsize < dtype.itemsize:
+        return kernel
+    return cast(kernel, dtype)

@@ -41,7 +41,8 @@ def choose_plan(
             return "store", "the logits are too few for chunks to save memory"
         if classes <= 2 * hidden and head.x.dtype != products.wide:
             return "store", "the logits are no larger than a float32 gradient of `x`"
-    converts_kernel = head.kernel.dtype != products.backward
+    kernel_dtype = head.kernel.dtype if options.optimize == "memory" else products.operand
+    converts_kernel = kernel_dtype != products.backward
     if not (wants.kernel or converts_kernel) and (options.summed or not wants.bias):
         return "accumulate", "the kernel is frozen, so nothing large is summed"
     if options.optimize == "memory":

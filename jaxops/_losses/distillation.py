@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from jax import Array
 from jax.lax import PrecisionLike
+from jax.typing import DTypeLike
 
 from jaxops._core.checks import (
     UNIT_INTERVAL,
@@ -143,6 +144,7 @@ def linear_distillation_loss(
     softcap: Input | None = None,
     where: Input | None = None,
     transposed: bool = False,
+    dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
     axis_name: Hashable | None = None,
     optimize: Optimize = None,
@@ -176,7 +178,7 @@ def linear_distillation_loss(
         "": (x, kernel, bias, transposed),
         "teacher_": (teacher_x, teacher_kernel, teacher_bias, teacher_transposed),
     }
-    heads, options = check_heads(named, precision, axis_name, optimize, chunk_size)
+    heads, options = check_heads(named, precision, axis_name, optimize, chunk_size, dtype)
     shape, teacher_shape = options.logits_shape(heads), options.logits_shape(heads, 1)
     if teacher_shape != shape:
         raise ValueError(

@@ -5,6 +5,7 @@ from typing import Literal, Unpack, overload
 
 from jax import Array
 from jax.lax import PrecisionLike
+from jax.typing import DTypeLike
 
 from jaxops._core.checks import as_bool
 from jaxops._core.types import Input
@@ -60,6 +61,7 @@ def linear_cross_entropy(
     softcap: Input | None = None,
     where: Input | None = None,
     transposed: bool = False,
+    dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
     axis_name: Hashable | None = None,
     optimize: Optimize = None,
@@ -86,6 +88,9 @@ def linear_cross_entropy(
         where: Booleans of shape `[vocabulary]`, False at the classes that only pad it.
         transposed: Whether `kernel` is an embedding table, `[vocabulary, hidden]`. It is then
             never copied, as `embedding.T` may be.
+        dtype: As in Flax, the products run as if `x` and `kernel` were cast to it. A float32
+            kernel keeps a float32 gradient. None promotes, as `x @ kernel` does, so a bfloat16
+            model with float32 parameters should pass `dtype=jnp.bfloat16`.
         precision: The precision of the matrix products, as in `jnp.matmul`.
         axis_name: Inside `shard_map`, the mesh axis that splits the vocabulary into equal, ordered
             parts. Labels and predictions stay global, and every shard gets the same result.
@@ -118,6 +123,7 @@ def linear_cross_entropy(
         bias=bias,
         where=where,
         transposed=transposed,
+        dtype=dtype,
         precision=precision,
         axis_name=axis_name,
         optimize=optimize,

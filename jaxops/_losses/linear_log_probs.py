@@ -5,6 +5,7 @@ from typing import Literal, Unpack, overload
 
 from jax import Array
 from jax.lax import PrecisionLike
+from jax.typing import DTypeLike
 
 from jaxops._core.checks import as_bool
 from jaxops._core.types import Input
@@ -51,6 +52,7 @@ def linear_log_probs(
     softcap: Input | None = None,
     where: Input | None = None,
     transposed: bool = False,
+    dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
     axis_name: Hashable | None = None,
     optimize: Optimize = None,
@@ -91,6 +93,7 @@ def linear_log_probs(
         bias=bias,
         where=where,
         transposed=transposed,
+        dtype=dtype,
         precision=precision,
         axis_name=axis_name,
         optimize=optimize,

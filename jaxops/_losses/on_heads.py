@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxops._core.arrays import cast
 from jaxops._core.checks import as_array, as_mask, as_real, is_floating, nan_unless
@@ -34,6 +35,7 @@ class HeadKeywords(TypedDict, total=False):
     softcap: Input | None
     where: Input | None
     transposed: bool
+    dtype: DTypeLike | None
     precision: lax.PrecisionLike
     axis_name: Hashable
     optimize: Optimize
