@@ -150,9 +150,13 @@ def distillation_loss(
     return reduce(s * losses, s, reduction)
 
 
-def _head(x, kernel, bias=None, transposed=False, optimize=None, chunk_size=None, **others):
+def _head(
+    x, kernel, bias=None, transposed=False, low_rank=None, optimize=None, chunk_size=None, **others
+):
     """The logits, and the options that the head does not use."""
-    return x @ (kernel.T if transposed else kernel) + (0 if bias is None else bias), others
+    kernel = kernel.T if transposed else kernel
+    kernel = kernel if low_rank is None else kernel + np.float64(low_rank[0]) @ low_rank[1]
+    return x @ kernel + (0 if bias is None else bias), others
 
 
 def token_stats(z, labels, counted):

@@ -13,7 +13,7 @@ from jaxops._core.arrays import cast, leveller, row_peak, row_sum
 from jaxops._core.logs import logger
 from jaxops._core.sharding import visible_devices
 from jaxops._core.types import Tree
-from jaxops._heads.engine import in_order
+from jaxops._heads.stored import in_order
 from jaxops._math.moments import Span, Standardizer, measure_rows, moments_around
 
 # A float32 row's squares are in range in one of three units. Trying all spares a pass for its peak.

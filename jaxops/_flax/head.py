@@ -1,5 +1,6 @@
 """`LinearCrossEntropy`, less what differs between NNX and Linen."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -11,6 +12,7 @@ from jaxops._core.arrays import cast, with_rank, working_dtype
 from jaxops._core.checks import as_real
 from jaxops._core.types import Input
 from jaxops._flax.shared import LOGIT_OPTIONS, fields
+from jaxops._heads.options import LowRank
 from jaxops._losses.linear_cross_entropy import linear_cross_entropy
 from jaxops._losses.linear_log_probs import linear_log_probs
 from jaxops._losses.logits import TokenStats
@@ -55,6 +57,7 @@ class Methods:
         sample_weights: Input | None = None,
         *,
         reduction: Reduction | None = None,
+        low_rank: LowRank | None = None,
         return_stats: Literal[False] = False,
     ) -> Array: ...
     @overload
@@ -65,6 +68,7 @@ class Methods:
         sample_weights: Input | None = None,
         *,
         reduction: Reduction | None = None,
+        low_rank: LowRank | None = None,
         return_stats: Literal[True],
     ) -> tuple[Array, TokenStats]: ...
     @overload
@@ -75,6 +79,7 @@ class Methods:
         sample_weights: Input | None = None,
         *,
         reduction: Reduction | None = None,
+        low_rank: LowRank | None = None,
         return_stats: bool,
     ) -> Array | tuple[Array, TokenStats]: ...
     def __call__(
@@ -84,6 +89,7 @@ class Methods:
         sample_weights: Input | None = None,
         *,
         reduction: Reduction | None = None,
+        low_rank: LowRank | None = None,
         return_stats: bool = False,
     ) -> Array | tuple[Array, TokenStats]:
         x, kernel, options = self._head(x)
@@ -94,6 +100,7 @@ class Methods:
             kernel,
             labels,
             sample_weights=sample_weights,
+            low_rank=low_rank,
             return_stats=return_stats,
             **options,
         )
@@ -105,18 +112,37 @@ class Methods:
         labels: Input,
         *,
         temperature: Input = 1.0,
+        low_rank: LowRank | None = None,
         return_stats: Literal[False] = False,
     ) -> Array: ...
     @overload
     def log_probs(
-        self, x: Input, labels: Input, *, temperature: Input = 1.0, return_stats: Literal[True]
+        self,
+        x: Input,
+        labels: Input,
+        *,
+        temperature: Input = 1.0,
+        low_rank: LowRank | None = None,
+        return_stats: Literal[True],
     ) -> tuple[Array, TokenStats]: ...
     @overload
     def log_probs(
-        self, x: Input, labels: Input, *, temperature: Input = 1.0, return_stats: bool
+        self,
+        x: Input,
+        labels: Input,
+        *,
+        temperature: Input = 1.0,
+        low_rank: LowRank | None = None,
+        return_stats: bool,
     ) -> Array | tuple[Array, TokenStats]: ...
     def log_probs(
-        self, x: Input, labels: Input, *, temperature: Input = 1.0, return_stats: bool = False
+        self,
+        x: Input,
+        labels: Input,
+        *,
+        temperature: Input = 1.0,
+        low_rank: LowRank | None = None,
+        return_stats: bool = False,
     ) -> Array | tuple[Array, TokenStats]:
         """Returns each label's log-probability, from `jaxops.linear_log_probs`."""
         x, kernel, options = self._head(x)
@@ -126,17 +152,21 @@ class Methods:
             kernel,
             labels,
             temperature=temperature,
+            low_rank=low_rank,
             return_stats=return_stats,
             **options,
         )
 
-    def logits(self: Any, x: Input) -> Array:
+    def logits(self: Any, x: Input, *, low_rank: LowRank | None = None) -> Array:
         """Returns `x @ kernel + bias`, under `softcap`, and `-inf` where `where` is False."""
         x, kernel, options = self._head(x)
-        inputs, kernel, bias = jax.tree.map(
-            lambda a: cast(a, options["dtype"] or a.dtype), (x, kernel, options["bias"])
+        inputs, kernel, bias, adapter = jax.tree.map(
+            lambda a: cast(a, options["dtype"] or a.dtype), (x, kernel, options["bias"], low_rank)
         )
         logits = jnp.tensordot(inputs, kernel, (-1, int(self.transposed)), precision=self.precision)
+        if adapter is not None:
+            product = functools.partial(jnp.tensordot, axes=1, precision=self.precision)
+            logits += functools.reduce(product, adapter, inputs)
         if bias is not None:
             logits += with_rank(bias, logits.ndim)
         if self.softcap is not None:

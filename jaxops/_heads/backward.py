@@ -45,7 +45,7 @@ def logits_by_blocks(head: Head, products: Products, options: Options) -> Array:
 def _block_size(options: Options, tokens: int, classes: int, least: int) -> int:
     if not isinstance(tokens * classes, int) or not tokens:
         return least
-    fitting = _LOGITS_PER_BLOCK * (options.devices or 1) // (tokens * len(options.transposed))
+    fitting = _LOGITS_PER_BLOCK * (options.devices or 1) // (tokens * options.outputs)
     size = max(fitting // 128 * 128, least)
     if tokens * classes > 2**22:
         size = min(size, max(classes // 8 // 128 * 128, 128))
@@ -105,9 +105,10 @@ def sweep_classes(
         ]
         taken = [_take(leaf, grouping, block) for leaf in leaves]
         here = Given(*given.per_token, *tree.unflatten(taken))
-        raws = list(map(Products.logits, every_products, parts))
+        raws = options.joined(list(map(Products.logits, every_products, parts)))
         logits = objective.read(raws, here, options.classes)
-        d_logits, d_given = objective.pull_raw(logits, here, saved, *cotangents)
+        d_raws, d_given = objective.pull_raw(logits, here, saved, *cotangents)
+        d_logits = [d_raws[options.output_of(i)] for i in range(len(heads))]
         each = zip(parts, wanted, every_products, kernel_dtypes, d_logits, d_xs, strict=True)
         pulled = [pull_head(block, *arguments) for arguments in each]
         found = per_leaf(d_given.broadcast, here.broadcast)

@@ -1,23 +1,25 @@
 """Runs an objective on the logits of one or more heads, with its gradient rule."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.arrays import cast, mapped_axis_first, with_rank
 from jaxops._core.autodiff import apply_rule
-from jaxops._core.dispatch import Dispatched
 from jaxops._core.logs import logger
 from jaxops._core.opaque import batched_by
 from jaxops._core.sharding import unsharded_along, vary_together, visible_devices
 from jaxops._core.trees import any_leaf, flatten
 from jaxops._core.types import Tree
 from jaxops._heads.backward import sweep_classes
-from jaxops._heads.forward import Swept, sweep_tokens
+from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given, Objective
 from jaxops._heads.options import Options
-from jaxops._heads.plans import Plan, choose_plan
+from jaxops._heads.plans import choose_plan
+from jaxops._heads.stored import multiply_out
 
 
 def fused(
@@ -79,6 +81,7 @@ def fused_head(
     heads: tuple[Head, ...], given: Given, *, objective: Objective, options: Options
 ) -> tuple[Array, Tree]:
     shapes, products = jax.tree.map(jax.typeof, heads), options.products(heads)
+    kernel_dtypes = tuple(head.kernel.dtype for head in heads)
     static = {"objective": objective, "options": options}
     label = f"{type(objective).__name__} on logits of shape {options.logits_shape(heads)}"
 
@@ -110,9 +113,10 @@ def fused_head(
         plan, _ = choose_plan(options, shapes, *wanted)
         if plan != "recompute" and not jax.tree.leaves(d_statistics):
             d_losses = options.classes.across_shards(d_losses)
-            return _from_kept(plan, products, shapes, heads, wanted[0], swept, d_losses), Given(
-                d_weights
-            )
+            if plan == "accumulate":  # It scales before it rounds, for float16's sake.
+                return jax.tree.map(lambda d: d_losses * d, swept.d_heads), Given(d_weights)
+            pull = functools.partial(multiply_out, swept.d_logits, d_losses)
+            return tuple(map(pull, heads, products, wanted[0], kernel_dtypes)), Given(d_weights)
         flags, tree = flatten(wanted[1].broadcast)
         d_summary = jax.tree.map(options.classes.across_shards, (d_terms, d_statistics))
         d_heads, d_leaves = sweep_classes(
@@ -123,45 +127,8 @@ def fused_head(
             **static,
             wanted=wanted[0],
             wanted_broadcast=tuple(flags),
-            kernel_dtypes=tuple(head.kernel.dtype for head in shapes),
+            kernel_dtypes=kernel_dtypes,
         )
         return d_heads, Given(d_weights, None, *tree.unflatten(d_leaves))
 
     return apply_rule(forward, backward, heads, given)
-
-
-@Dispatched
-def in_order(first: Tree, then: Tree) -> tuple[Tree, Tree]:
-    """Returns its arguments. A back end may finish `first` before anything uses `then`."""
-    return first, then
-
-
-def _from_kept(
-    plan: Plan,
-    products: tuple[Products, ...],
-    shapes: tuple[Head, ...],
-    heads: Tree,
-    wanted: tuple[Head, ...],
-    swept: Swept,
-    cotangent: Array,
-) -> tuple[Head | None, ...]:
-    """Finishes the gradients that a plan kept. It scales before it rounds, for float16's sake."""
-
-    def of_head(index: int) -> Head:
-        if plan == "accumulate":
-            return jax.tree.map(
-                lambda d: cotangent * d, Head(swept.d_x, swept.d_kernel, swept.d_bias)
-            )
-        head, wants, each = heads[index], wanted[index], products[index]
-        scaled = cotangent * cast(swept.d_logits, each.wide)
-        d_x = each.scaled_d_x(cotangent, swept.d_logits, head.kernel) if wants.x else None
-        # A kernel that was gathered is freed after `d_x`, and its gradient can take its place.
-        d_x, rounded = in_order(
-            jax.tree.map(lambda d: cast(d, head.x.dtype), d_x), cast(scaled, each.backward)
-        )
-        d_kernel = (
-            each.d_kernel(head.x, rounded, shapes[index].kernel.dtype) if wants.kernel else None
-        )
-        return Head(d_x, d_kernel, scaled if wants.bias else None)
-
-    return tuple(of_head(i) if any(wants) else None for i, wants in enumerate(wanted))

@@ -1,5 +1,6 @@
 """The forward pass of a fused head, a chunk of tokens at a time."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,17 +17,15 @@ from jaxops._heads.backward import logits_by_blocks
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given, Objective, Summary
 from jaxops._heads.options import Options
-from jaxops._heads.plans import Plan
+from jaxops._heads.plans import Plan, stored_dtype
 
 
 class Swept(NamedTuple):
     """The objective's summary, and the gradients of the losses that the plan keeps."""
 
     summary: Summary
-    d_x: Tree = None
+    d_heads: Tree = None
     d_logits: Tree = None
-    d_kernel: Tree = None
-    d_bias: Tree = None
 
 
 def _tokens_per_chunk(plan: Plan, hidden: int, classes: int, heads: int) -> int:
@@ -36,7 +35,7 @@ def _tokens_per_chunk(plan: Plan, hidden: int, classes: int, heads: int) -> int:
 
 
 def _chunk_size(
-    options: Options, heads: Sequence[Head], plan: Plan, suggest: Function
+    options: Options, heads: Sequence[Head], wanted: Sequence[Head], plan: Plan, suggest: Function
 ) -> int | None:
     """Returns how many tokens a chunk has over all devices, or None for all at once."""
     if options.chunk_size is not None:
@@ -47,9 +46,11 @@ def _chunk_size(
     tokens, hidden, devices = math.prod(leading), heads[0].x.shape[-1], options.devices or 1
     if not isinstance(hidden * classes, int):
         return 256
-    size = suggest(plan, hidden, classes, len(heads))
+    size = suggest(plan, hidden, classes, options.outputs)
     if isinstance(tokens, int) and tokens * classes > 2**22:
         size = min(size, max(tokens // (2 * devices) // 128 * 128, 128))
+        if plan == "accumulate" and not any(wants.kernel for wants in wanted[: options.outputs]):
+            size = min(size, max(tokens // (8 * devices) // 128 * 128, 256))  # No sum to pay for.
     return size * devices
 
 
@@ -77,51 +78,61 @@ def sweep_tokens(
     differentiated: bool,
     tokens_per_chunk: Function = _tokens_per_chunk,
 ) -> Swept:
-    """Summarizes all rows. Under "accumulate" and "store", one head has `wanted` gradients."""
-    size = _chunk_size(options, heads, plan, tokens_per_chunk)
+    """Summarizes all rows. Under "accumulate" and "store", one output has `wanted` gradients."""
+    size = _chunk_size(options, heads, wanted, plan, tokens_per_chunk)
     shards = 1 if size is None else options.possible_shards
     grouping = Grouping.of(heads[0].x.shape[:-1], shards, size)
     rows = grouping.rows if size is None else size // grouping.parts
     per_token = [head.x for head in heads], given.per_token
     per_token = jax.tree.map(lambda a: grouping.split(a, -2), per_token)
     broadcast = [head.bias for head in heads], given.broadcast
-    index = next((i for i, flags in enumerate(wanted) if any(flags)), 0)
+    output = next((options.output_of(i) for i, wants in enumerate(wanted) if any(wants)), 0)
     every_products = options.products(heads)
-    head, wants, products = heads[index], wanted[index], every_products[index]
 
     def logits_of(head: Head, products: Products, wants: Head) -> Array:
         if head.kernel.dtype != products.forward and (plan == "recompute" or not any(wants)):
             return logits_by_blocks(head, products, options)
         return products.logits(head)
 
-    def step(sums: Head, chunk: Chunk) -> tuple[Head, Swept]:
+    def pull_head(
+        chunk: Chunk, d_logits: Array, head: Head, products: Products, wants: Head, sums: Head
+    ) -> tuple[Array | None, Head]:
+        d_x = products.d_x(d_logits, head.kernel) if wants.x else None
+        if wants.kernel:
+            x = chunk.only_fresh(head.x, -2)
+            sums = sums._replace(kernel=products.add_d_kernel(sums.kernel, x, d_logits))
+        if wants.bias:
+            d_bias = summed_like(chunk.only_fresh(d_logits, -2), head.bias)
+            sums = sums._replace(bias=sums.bias + d_bias.reshape(sums.bias.shape))
+        return d_x, sums
+
+    def step(sums: Tree, chunk: Chunk) -> tuple[Tree, Swept]:
         xs, tokens = jax.tree.map(lambda a: chunk.take(a, -2), per_token)
         biases, shared = jax.tree.map(lambda a: _for_chunk(a, grouping, chunk), broadcast)
-        parts, here = (
-            map(Head, xs, (head.kernel for head in heads), biases),
-            Given(*tokens, *shared),
-        )
-        raws = list(map(logits_of, parts, every_products, wanted))
+        parts = list(map(Head, xs, (head.kernel for head in heads), biases))
+        here = Given(*tokens, *shared)
+        raws = options.joined(list(map(logits_of, parts, every_products, wanted)))
         logits = objective.read(raws, here, options.classes, differentiated=differentiated)
         summary = objective.summarize(logits, here)
         if plan == "recompute":
             return sums, Swept(summary)
-        d_logits = objective.pull_raw(logits, here, summary.saved, here.weights, None)[0][index]
+        d_logits = objective.pull_raw(logits, here, summary.saved, here.weights, None)[0][output]
         if plan == "store":
-            return sums, Swept(summary, d_logits=cast(d_logits, products.backward))
-        d_x = products.d_x(d_logits, head.kernel) if wants.x else None
-        if wants.kernel:
-            x = chunk.only_fresh(xs[index], -2)
-            sums = sums._replace(kernel=products.add_d_kernel(sums.kernel, x, d_logits))
-        if wants.bias:
-            d_bias = summed_like(chunk.only_fresh(d_logits, -2), biases[index])
-            sums = sums._replace(bias=sums.bias + d_bias.reshape(sums.bias.shape))
-        return sums, Swept(summary, d_x)
+            return sums, Swept(summary, None, cast(d_logits, stored_dtype(options, heads, wanted)))
+        pull = functools.partial(pull_head, chunk, d_logits)
+        d_xs, sums = zip(*map(pull, parts, every_products, wanted, sums), strict=True)
+        return sums, Swept(summary, d_xs)
 
-    def start(array: Array, flag: bool) -> Array | None:
-        return jnp.zeros_like(array, products.wide) if flag and plan == "accumulate" else None
+    def zeros(head: Head, products: Products, wants: Head) -> Head:
+        pairs = zip(head[1:], wants[1:], strict=True)
+        return Head(
+            None, *(jnp.zeros_like(a, products.wide) if flag else None for a, flag in pairs)
+        )
 
-    sums = Head(None, start(head.kernel, wants.kernel), start(head.bias, wants.bias))
+    sums = tuple(map(zeros, heads, every_products, wanted)) if plan == "accumulate" else None
     sums, swept = walk_chunks(step, sums, grouping.rows, rows or 1, -2)
     swept = jax.tree.map(lambda a: grouping.merge(a, -2), swept)
-    return swept._replace(d_kernel=sums.kernel, d_bias=sums.bias)
+    if sums is None:
+        return swept
+    pairs = zip(sums, swept.d_heads, strict=True)
+    return swept._replace(d_heads=tuple(d._replace(x=d_x) for d, d_x in pairs))

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxops._core.arrays import cast
+from jaxops._core.arrays import cast, working_dtype
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.settings import setting
 from jaxops._core.types import Tree
@@ -114,6 +114,16 @@ class Products(NamedTuple):
         axes = (((rows.ndim - 1,), (axis,)), ((), ()))
         operands = cast(rows, dtype), cast(cast(kernel, self.operand), dtype)
         return lax.dot_general(*operands, axes, self.precision, self.wide)
+
+
+def projected(x: Array, a: Array, precision: PrecisionLike, dtype: np.dtype | None) -> Array:
+    """Returns `x @ a` in `dtype`, as if `a` were cast to it. Its gradient is not rounded."""
+    if dtype is not None and dtype.itemsize < a.dtype.itemsize:
+        info, constant = jnp.finfo(dtype), lax.stop_gradient(a)
+        a = lax.reduce_precision(constant, info.nexp, info.nmant) + (a - constant)
+    wide = working_dtype(x.dtype, a.dtype)
+    product = jnp.tensordot(cast(x, wide), cast(a, wide), 1, precision=precision)
+    return cast(product, x.dtype if dtype is not None or x.dtype == a.dtype else wide)
 
 
 def _keeps_bfloat16(precision: PrecisionLike) -> bool:

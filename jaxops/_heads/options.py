@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
@@ -24,6 +25,7 @@ from jaxops._heads.linear import Head, Products
 from jaxops._math.classes import Classes
 
 Optimize = Literal["speed", "memory"] | None
+LowRank = tuple[Input, Input]
 
 
 class Options(NamedTuple):
@@ -35,6 +37,7 @@ class Options(NamedTuple):
     optimize: Optimize
     chunk_size: int | None
     dtype: np.dtype | None
+    adapted: bool  # Whether the last head is a low-rank adapter, whose logits join the first's.
     summed: bool = False
     devices: int | None = None  # None if no mesh tells.
 
@@ -46,6 +49,18 @@ class Options(NamedTuple):
         wide = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(heads)))
         pairs = zip(heads, self.transposed, strict=True)
         return tuple(Products.of(*pair, self.precision, wide, self.dtype) for pair in pairs)
+
+    @property
+    def outputs(self) -> int:
+        """How many arrays of logits the objective gets."""
+        return len(self.transposed) - self.adapted
+
+    def output_of(self, head: int) -> int:
+        return head % self.outputs
+
+    def joined(self, logits: Sequence[Array]) -> list[Array]:
+        """Turns the logits of each head into those of each output."""
+        return [logits[0] + logits[-1], *logits[1:-1]] if self.adapted else list(logits)
 
     def logits_shape(self, heads: Sequence[Head], index: int = 0) -> Shape:
         return *heads[index].x.shape[:-1], heads[index].kernel.shape[not self.transposed[index]]
@@ -65,8 +80,12 @@ def check_heads(
     optimize: Optimize = None,
     chunk_size: int | None = None,
     dtype: DTypeLike | None = None,
+    low_rank: LowRank | None = None,
 ) -> tuple[tuple[Head, ...], Options]:
-    """Checks each head's `(x, kernel, bias, transposed)`, listed under its arguments' prefix."""
+    """Checks each head's `(x, kernel, bias, transposed)`, listed under its arguments' prefix.
+
+    An adapter `(a, b)` becomes one more head, the one whose logits are `a @ b`.
+    """
     if optimize is not None:
         check_option("optimize", optimize, ("speed", "memory"))
     if chunk_size is not None and (chunk_size := as_int("chunk_size", chunk_size)) < 1:
@@ -81,7 +100,25 @@ def check_heads(
     classes, dtype = Classes((-1,), axis_name), as_dtype("dtype", dtype)
     checked = (_check_head(prefix, *head, classes, dtype) for prefix, head in named.items())
     heads, transposed = zip(*checked, strict=True)
-    return heads, Options(transposed, precision, classes, optimize, chunk_size, dtype)
+    if adapted := low_rank is not None:
+        sizes = heads[0].kernel.shape[:: -1 if transposed[0] else 1]
+        heads, transposed = (*heads, _check_low_rank(low_rank, *sizes, dtype)), (*transposed, False)
+    return heads, Options(transposed, precision, classes, optimize, chunk_size, dtype, adapted)
+
+
+def _check_low_rank(low_rank: Tree, hidden: int, classes: int, dtype: np.dtype | None) -> Head:
+    if not isinstance(low_rank, tuple | list) or len(low_rank) != 2:
+        raise TypeError(
+            f"`low_rank` must be a pair of arrays (a, b) or None, got {type(low_rank).__name__}."
+        )
+    a, b = (as_real("low_rank", each) for each in low_rank)
+    rank = shape_of(a)[-1:]
+    if (shape_of(a), shape_of(b)) != ((hidden, *rank), (*rank, classes)):
+        raise ValueError(
+            f"`low_rank` must hold arrays of shapes ({hidden}, r) and (r, {classes}), whatever "
+            f"`transposed` is, got {shape_of(a)} and {shape_of(b)}. Transpose PyTorch's matrices."
+        )
+    return Head(_as_kernel(a, dtype), _as_kernel(b, dtype), None)
 
 
 def _check_head(

@@ -13,6 +13,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 from jaxops._core.trees import any_leaf
 from jaxops._heads.linear import Head
 from jaxops._heads.objective import Given
@@ -22,14 +24,21 @@ Plan = Literal["accumulate", "store", "recompute"]
 _MOST_STORED_BYTES = 2**32  # Per device.
 
 
+def stored_dtype(options: Options, heads: Sequence[Head], wanted: Sequence[Head]) -> np.dtype:
+    """Returns the dtype in which "store" keeps the logits' gradient."""
+    pairs = zip(options.products(heads), wanted, strict=True)
+    return max((each.backward for each, wants in pairs if any(wants)), key=lambda d: d.itemsize)
+
+
 def choose_plan(
     options: Options, heads: Sequence[Head], wanted: Sequence[Head], given: Given
 ) -> tuple[Plan, str]:
     """Returns the plan and the reason. `wanted` and `given` flag the gradients asked for."""
     live = [i for i, head in enumerate(wanted) if any(head)]
-    if len(live) != 1 or any_leaf(given.broadcast):
+    outputs = sorted(set(map(options.output_of, live)))
+    if len(outputs) != 1 or any_leaf(given.broadcast):
         return "recompute", "the other plans give the gradients of one head, and no others"
-    head, wants, products = heads[live[0]], wanted[live[0]], options.products(heads)[live[0]]
+    head, wants, products = (each[outputs[0]] for each in (heads, wanted, options.products(heads)))
     if wants.bias and math.prod(head.bias.shape[:-1]) != 1:
         return "recompute", "each sequence has a bias of its own"
 
@@ -43,7 +52,8 @@ def choose_plan(
             return "store", "the logits are no larger than a float32 gradient of `x`"
     kernel_dtype = head.kernel.dtype if options.optimize == "memory" else products.operand
     converts_kernel = kernel_dtype != products.backward
-    if not (wants.kernel or converts_kernel) and (options.summed or not wants.bias):
+    sums_tokens = any(wanted[i].kernel or wanted[i].bias for i in live)
+    if not (wants.kernel or converts_kernel) and (options.summed or not sums_tokens):
         return "accumulate", "the kernel is frozen, so nothing large is summed"
     if options.optimize == "memory":
         return "recompute", "it holds nothing of the size of the kernel or the logits"
@@ -59,8 +69,9 @@ def choose_plan(
     if (options.chunk_size or tokens) >= tokens:
         if options.optimize == "speed":
             return "store", "it needs the fewest products"
-        stored_bytes = tokens * classes * products.backward.itemsize // (options.devices or 1)
-        is_small = products.backward != products.wide or tokens < hidden
+        stored = stored_dtype(options, heads, wanted)
+        stored_bytes = tokens * classes * stored.itemsize // (options.devices or 1)
+        is_small = stored != products.wide or tokens < hidden
         if is_small and stored_bytes <= _MOST_STORED_BYTES and not converts_kernel:
             return "store", "the logits' gradient is in bfloat16 or smaller than the kernel"
     if options.summed and (sum_pays or options.optimize == "speed"):

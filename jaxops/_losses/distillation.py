@@ -17,7 +17,7 @@ from jaxops._core.checks import (
 )
 from jaxops._core.types import Input, Shape, Tree
 from jaxops._heads.objective import Given, Summary
-from jaxops._heads.options import Optimize, check_heads
+from jaxops._heads.options import LowRank, Optimize, check_heads
 from jaxops._losses.divergence import Divergence
 from jaxops._losses.logits import CrossEntropy
 from jaxops._losses.on_heads import loss_on_heads
@@ -145,6 +145,7 @@ def linear_distillation_loss(
     where: Input | None = None,
     transposed: bool = False,
     dtype: DTypeLike | None = None,
+    low_rank: LowRank | None = None,
     precision: PrecisionLike = None,
     axis_name: Hashable | None = None,
     optimize: Optimize = None,
@@ -162,6 +163,7 @@ def linear_distillation_loss(
         teacher_x: Activations of shape `[..., teacher's hidden]`.
         teacher_kernel: Like `kernel`. It goes with `teacher_bias`, `teacher_softcap` and
             `teacher_transposed`.
+        low_rank: The student's adapter.
         labels: Integers of shape `[...]`, or None.
         ignore_index: A label that masks the whole token.
         label_weight: Adds this times the student's cross-entropy at temperature 1. At least 0.
@@ -178,7 +180,7 @@ def linear_distillation_loss(
         "": (x, kernel, bias, transposed),
         "teacher_": (teacher_x, teacher_kernel, teacher_bias, teacher_transposed),
     }
-    heads, options = check_heads(named, precision, axis_name, optimize, chunk_size, dtype)
+    heads, options = check_heads(named, precision, axis_name, optimize, chunk_size, dtype, low_rank)
     shape, teacher_shape = options.logits_shape(heads), options.logits_shape(heads, 1)
     if teacher_shape != shape:
         raise ValueError(

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxops._core.checks import as_bool
 from jaxops._core.types import Input
-from jaxops._heads.options import Optimize
+from jaxops._heads.options import LowRank, Optimize
 from jaxops._losses.logits import CrossEntropy, TokenStats
 from jaxops._losses.on_heads import HeadKeywords, head_loss
 from jaxops._losses.targets import Reduction
@@ -62,6 +62,7 @@ def linear_cross_entropy(
     where: Input | None = None,
     transposed: bool = False,
     dtype: DTypeLike | None = None,
+    low_rank: LowRank | None = None,
     precision: PrecisionLike = None,
     axis_name: Hashable | None = None,
     optimize: Optimize = None,
@@ -91,6 +92,8 @@ def linear_cross_entropy(
         dtype: As in Flax, the products run as if `x` and `kernel` were cast to it. A float32
             kernel keeps a float32 gradient. None promotes, as `x @ kernel` does, so a bfloat16
             model with float32 parameters should pass `dtype=jnp.bfloat16`.
+        low_rank: A LoRA adapter `(a, b)`, of shapes `[hidden, r]` and `[r, vocabulary]`. It adds
+            `(x @ a) @ b` to the product, and builds nothing of the kernel's size.
         precision: The precision of the matrix products, as in `jnp.matmul`.
         axis_name: Inside `shard_map`, the mesh axis that splits the vocabulary into equal, ordered
             parts. Labels and predictions stay global, and every shard gets the same result.
@@ -124,6 +127,7 @@ def linear_cross_entropy(
         where=where,
         transposed=transposed,
         dtype=dtype,
+        low_rank=low_rank,
         precision=precision,
         axis_name=axis_name,
         optimize=optimize,

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxops._core.checks import as_bool
 from jaxops._core.types import Input
-from jaxops._heads.options import Optimize
+from jaxops._heads.options import LowRank, Optimize
 from jaxops._losses.logits import CrossEntropy, TokenStats
 from jaxops._losses.on_heads import HeadKeywords, head_loss
 
@@ -53,6 +53,7 @@ def linear_log_probs(
     where: Input | None = None,
     transposed: bool = False,
     dtype: DTypeLike | None = None,
+    low_rank: LowRank | None = None,
     precision: PrecisionLike = None,
     axis_name: Hashable | None = None,
     optimize: Optimize = None,
@@ -94,6 +95,7 @@ def linear_log_probs(
         where=where,
         transposed=transposed,
         dtype=dtype,
+        low_rank=low_rank,
         precision=precision,
         axis_name=axis_name,
         optimize=optimize,

@@ -16,8 +16,8 @@ from jaxops._core.arrays import cast
 from jaxops._core.checks import as_array, as_mask, as_real, is_floating, nan_unless
 from jaxops._core.types import Input, Shape, Tree
 from jaxops._heads.engine import fused
-from jaxops._heads.linear import Head
-from jaxops._heads.options import Optimize, Options, check_heads, check_vector
+from jaxops._heads.linear import Head, projected
+from jaxops._heads.options import LowRank, Optimize, Options, check_heads, check_vector
 from jaxops._losses.samples import Samples
 from jaxops._losses.scalars import check_scalars, in_dtype
 from jaxops._losses.shell import Loss, RowLoss
@@ -36,6 +36,7 @@ class HeadKeywords(TypedDict, total=False):
     where: Input | None
     transposed: bool
     dtype: DTypeLike | None
+    low_rank: LowRank | None
     precision: lax.PrecisionLike
     axis_name: Hashable
     optimize: Optimize
@@ -61,7 +62,7 @@ class OnHeads(Loss):
 
     def evaluate(self, operands: Tree, targets: Targets, samples: Samples) -> tuple[Array, Tree]:
         given = self.objective.inputs(samples, self.classes, self.shape(operands))
-        masked, heads = samples.masked, operands
+        masked, heads = samples.masked, operands[: self.options.outputs]
         if jax.tree.leaves((targets.ignore_index, targets.class_weights, targets.sample_weights)):
             # A masked token's NaN would reach the kernel's gradient, so it is cleared beforehand.
             safe = (jnp.abs(cast(head.x, samples.factor.dtype)) < _LARGEST_SAFE for head in heads)
@@ -71,6 +72,12 @@ class OnHeads(Loss):
             masked = None if masked is None else masked | (given.masked & bad)
             given = given._replace(weights=jax.tree.map(clear, given.weights))
         options = self.options._replace(summed=self.reduction != "none")
+        if options.adapted:
+            a, b, _ = operands[-1]
+            heads = (
+                *heads,
+                Head(projected(heads[0].x, a, options.precision, options.dtype), b, None),
+            )
         losses, statistics = fused(self.objective, heads, given, options)
 
         def shown(statistic: Array) -> Array:
