@@ -178,6 +178,7 @@ def linear_cross_entropy(x, kernel, labels, return_stats=False, **options):
 
 def linear_log_probs(x, kernel, labels, ignore_index=None, return_stats=False, **options):
     logits, options = _head(x, kernel, **options)
+    options["temperature"] = np.expand_dims(options.get("temperature", 1.0), -1)
     stats = token_stats(adjusted(logits, **options), labels, labels != ignore_index)
     return (stats[0], stats) if return_stats else stats[0]
 

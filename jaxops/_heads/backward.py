@@ -1,6 +1,7 @@
 """The backward pass of a fused head that makes its logits again, a block of classes at a time."""
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +10,7 @@ from jax import Array
 from jaxops._core.arrays import summed_like, with_rank
 from jaxops._core.chunks import Chunk, Grouping, map_along, walk_chunks
 from jaxops._core.dispatch import Dispatched
-from jaxops._core.trees import flatten, per_leaf
+from jaxops._core.trees import flatten, per_leaf, sum_of_present
 from jaxops._core.types import Tree
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given, Objective
@@ -52,6 +53,18 @@ def _block_size(options: Options, tokens: int, classes: int, least: int) -> int:
     return size if options.chunk_size is None else min(size, options.chunk_size * classes // tokens)
 
 
+def is_per_token(leaf: Array) -> bool:
+    """Whether a leaf of `Given.broadcast` differs between tokens, but not between classes."""
+    return leaf.shape[-1:] == (1,) and leaf.size != 1
+
+
+class _Gradients(NamedTuple):
+    """Something for each head, and for each leaf of `Given.broadcast`. None is not wanted."""
+
+    heads: Tree
+    leaves: Tree
+
+
 @Dispatched
 def sweep_classes(
     heads: tuple[Head, ...],
@@ -68,62 +81,79 @@ def sweep_classes(
 ) -> tuple[tuple[Head, ...], list[Array | None]]:
     """Returns the cotangents of the heads, and of the leaves of `given.broadcast`.
 
-    `cotangents` are those of the objective's terms and statistics.
+    `cotangents` are those of the objective's terms and statistics. What belongs to a token is
+    summed over the blocks, in `totals`. What belongs to a class is finished in its block.
     """
     *leading, classes = shape = options.logits_shape(heads)
     grouping = Grouping.of((classes,), options.possible_shards)
     every_products = options.products(heads)
     leaves, tree = flatten(given.broadcast)
-    # What is to get a gradient is given to each class, and the caller sums over them.
-    leaves = [
-        with_rank(jnp.broadcast_to(leaf, (*leaf.shape[:-1], classes)), len(shape)) if flag else leaf
-        for leaf, flag in zip(leaves, wanted_broadcast, strict=True)
-    ]
+    totals = _Gradients(
+        [
+            jnp.zeros_like(head.x, products.wide) if wants.x else None
+            for head, wants, products in zip(heads, wanted, every_products, strict=True)
+        ],
+        [
+            jnp.zeros_like(leaf) if flag and is_per_token(leaf) else None
+            for leaf, flag in zip(leaves, wanted_broadcast, strict=True)
+        ],
+    )
 
-    def pull_head(
-        block: Chunk,
-        head: Head,
-        wants: Head,
-        products: Products,
-        dtype: np.dtype,
-        d_logits: Array,
-        d_x: Tree,
-    ) -> tuple[Tree, Head]:
+    def fresh(block: Chunk, array: Array, axis: int) -> Array:
+        return grouping.merge(block.only_fresh(grouping.split(array, axis), axis), axis)
+
+    def pull_head(block: Chunk, index: int, head: Head, d_logits: Array, d_x: Tree) -> Tree:
+        wants, products = wanted[index], every_products[index]
         axis, d_kernel, d_bias = products.class_axis, None, None
         if wants.x:
-            fresh = grouping.merge(block.only_fresh(grouping.split(head.kernel, axis), axis), axis)
-            d_x = d_x + products.d_x(d_logits, fresh)
+            d_x = d_x + products.d_x(d_logits, fresh(block, head.kernel, axis))
         if wants.kernel:
-            d_kernel = grouping.split(products.d_kernel(head.x, d_logits, dtype), axis)
+            d_kernel = products.d_kernel(head.x, d_logits, kernel_dtypes[index])
         if wants.bias:
-            d_bias = grouping.split(summed_like(d_logits, head.bias), -1)
+            d_bias = summed_like(d_logits, head.bias)
         return d_x, Head(None, d_kernel, d_bias)
 
-    def step(d_xs: list[Tree], block: Chunk) -> tuple[list[Tree], Tree]:
+    def pull_leaf(block: Chunk, flag: bool, leaf: Array, d: Tree, total: Tree) -> Tree:
+        if not flag or d is None:
+            return total, None
+        if total is None:
+            return None, summed_like(d, leaf)
+        return total + summed_like(fresh(block, summed_like(d, leaf), -1), total), None
+
+    def step(totals: _Gradients, block: Chunk) -> tuple[_Gradients, _Gradients]:
         parts = [
             _take_head(*pair, grouping, block) for pair in zip(heads, every_products, strict=True)
         ]
-        taken = [_take(leaf, grouping, block) for leaf in leaves]
+        # What is to get a gradient is given to each class, so that none counts twice.
+        width = block.size * grouping.parts
+        taken = [
+            with_rank(jnp.broadcast_to(a, (*a.shape[:-1], width)), len(shape)) if flag else a
+            for a, flag in zip(
+                [_take(a, grouping, block) for a in leaves], wanted_broadcast, strict=True
+            )
+        ]
         here = Given(*given.per_token, *tree.unflatten(taken))
         raws = options.joined(list(map(Products.logits, every_products, parts)))
         logits = objective.read(raws, here, options.classes)
         d_raws, d_given = objective.pull_raw(logits, here, saved, *cotangents)
-        d_logits = [d_raws[options.output_of(i)] for i in range(len(heads))]
-        each = zip(parts, wanted, every_products, kernel_dtypes, d_logits, d_xs, strict=True)
-        pulled = [pull_head(block, *arguments) for arguments in each]
-        found = per_leaf(d_given.broadcast, here.broadcast)
-        d_leaves = [
-            grouping.split(summed_like(d, leaf), -1) if flag and d is not None else None
-            for d, leaf, flag in zip(found, taken, wanted_broadcast, strict=True)
+        of_heads = [
+            pull_head(block, i, head, d_raws[options.output_of(i)], totals.heads[i])
+            for i, head in enumerate(parts)
         ]
-        return [d_x for d_x, _ in pulled], ([d_head for _, d_head in pulled], d_leaves)
+        found = per_leaf(d_given.broadcast, here.broadcast)
+        each = zip(wanted_broadcast, taken, found, totals.leaves, strict=True)
+        of_leaves = [pull_leaf(block, *arguments) for arguments in each]
+        totals, finished = (
+            _Gradients([pair[i] for pair in of_heads], [pair[i] for pair in of_leaves])
+            for i in range(2)
+        )
+        return totals, map_along(grouping.split, axes, finished)
 
-    d_xs = [
-        jnp.zeros_like(head.x, products.wide) if wants.x else None
-        for head, wants, products in zip(heads, wanted, every_products, strict=True)
-    ]
     size = _block_size(options, math.prod(leading), classes, least_classes)
-    axes = ([Head(None, products.class_axis, -1) for products in every_products], -1)
-    d_xs, parts = walk_chunks(step, d_xs, grouping.rows, max(size // grouping.parts, 1), axes)
+    axes = _Gradients([Head(None, products.class_axis, -1) for products in every_products], -1)
+    totals, parts = walk_chunks(step, totals, grouping.rows, max(size // grouping.parts, 1), axes)
     d_heads, d_leaves = map_along(grouping.merge, axes, parts)
-    return tuple(d._replace(x=d_x) for d, d_x in zip(d_heads, d_xs, strict=True)), d_leaves
+    return (
+        tuple(d._replace(x=d_x) for d, d_x in zip(d_heads, totals.heads, strict=True)),
+        list(map(sum_of_present, d_leaves, totals.leaves)),
+    )

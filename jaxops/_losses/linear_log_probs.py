@@ -69,7 +69,8 @@ def linear_log_probs(
 
     Args:
         labels: Integers of shape `[...]`, which is the shape of the result.
-        temperature: A positive scalar. It gets a gradient.
+        temperature: Positive. A scalar, or an array of the tokens' rank that broadcasts to them:
+            one per sequence is `[batch, 1]`. It gets a gradient.
         ignore_index: A label that marks tokens to skip. Their result is 0.
         return_stats: Whether to return `(log_probs, stats)`, with a `TokenStats`.
 

@@ -13,13 +13,13 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxops._core.arrays import cast
-from jaxops._core.checks import as_array, as_mask, as_real, is_floating, nan_unless
+from jaxops._core.checks import as_array, as_mask, as_real, is_floating, nan_unless, shape_of
 from jaxops._core.types import Input, Shape, Tree
 from jaxops._heads.engine import fused
 from jaxops._heads.linear import Head, projected
 from jaxops._heads.options import LowRank, Optimize, Options, check_heads, check_vector
 from jaxops._losses.samples import Samples
-from jaxops._losses.scalars import check_scalars, in_dtype
+from jaxops._losses.scalars import check_per_token, check_scalars, in_dtype
 from jaxops._losses.shell import Loss, RowLoss
 from jaxops._losses.targets import Reduction, Targets, check_targets, check_unlabelled, check_where
 from jaxops._math.products import cleared, zero_absorbs_nan
@@ -127,22 +127,29 @@ def head_loss(
     class_weights: Input | None = None,
     sample_weights: Input | None = None,
     where: Input | None = None,
-    scalars: Mapping[str, Input | None] | None = None,
+    scalars: Mapping[str, Tree] | None = None,
     bias: Input | None = None,
     transposed: bool = False,
     **options: Tree,
 ) -> Tree:
     """Computes a loss of one head on integer labels, from the arguments that a user gave.
 
-    `scalars` go to `check_scalars`, and `options` to `check_heads`.
+    `scalars` go to `check_scalars`, but a temperature may differ between tokens. `options` go to
+    `check_heads`.
     """
     heads, checked = check_heads({"": (x, kernel, bias, transposed)}, **options)
+    scalars, per_token = dict(scalars or {}), {}
+    if shape_of(scalars.get("temperature")):
+        tokens = heads[0].x.shape[:-1]
+        per_token["temperature"] = check_per_token(
+            "temperature", scalars.pop("temperature"), tokens
+        )
     targets = Targets(
         as_array("labels", labels),
         ignore_index,
         class_weights,
         sample_weights,
         where,
-        check_scalars(**scalars or {}),
+        check_scalars(**scalars) | per_token,
     )
     return loss_on_heads(name, objective, heads, checked, reduction, targets)

@@ -6,8 +6,16 @@ import numpy as np
 from jax import Array
 
 from jaxops._core.arrays import cast
-from jaxops._core.checks import NONNEGATIVE, POSITIVE, UNIT_INTERVAL, as_scalar, nan_unless
-from jaxops._core.types import Input, Real
+from jaxops._core.checks import (
+    NONNEGATIVE,
+    POSITIVE,
+    UNIT_INTERVAL,
+    as_parameter,
+    as_scalar,
+    check_broadcasts_to,
+    nan_unless,
+)
+from jaxops._core.types import Input, Real, Shape
 
 # Each option's domain, and the value that turns it off.
 _OPTIONS = {
@@ -30,6 +38,18 @@ def check_scalars(**given: Input | None) -> dict[str, Real]:
             if type(checked) is not float or checked != off:
                 scalars[name] = checked
     return scalars
+
+
+def check_per_token(name: str, value: Input, tokens: Shape) -> Real:
+    """Checks an option that differs between tokens, and gives it the rank of the logits."""
+    array = as_parameter(name, value, _OPTIONS[name][0])
+    if array.ndim != len(tokens):
+        raise ValueError(
+            f"`{name}` must be a scalar or have the rank of the tokens, {tokens}, got shape "
+            f"{array.shape}. Pass one per sequence as `{name}[:, None]`."
+        )
+    check_broadcasts_to(name, array, tokens, "the tokens")
+    return array[..., None]
 
 
 def in_dtype(scalars: Mapping[str, Real], dtype: np.dtype) -> tuple[dict[str, Array], Array]:

@@ -1,0 +1,68 @@
+"""`linear_log_probs` with a temperature per sequence, or several labels per token."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops
+from catalog import definitions
+from catalog.probe import Probe, S, T
+from tests.compiling import quick_jit
+from tests.contract.rows import assert_close, case
+from tests.operators.test_head_costs import array, head_arrays, temporary_bytes
+from tests.operators.test_head_plans import TOKENS, with_every_option
+from tests.platforms import cpu_only, variants_of
+
+
+def arguments(plan="recompute"):
+    op = with_every_option("linear_log_probs", plan, np.random.default_rng(5))
+    return op.arguments | op.options
+
+
+def check(given, trained, result=lambda y: y, platform="cpu"):
+    probe = Probe(
+        lambda some: result(jaxops.linear_log_probs(**given | some)),
+        lambda some: result(definitions.linear_log_probs(**definitions.widen(given) | some)),
+        {key: given[key] for key in trained.split()},
+    )
+    with variants_of(platform):
+        y, gradients = quick_jit(lambda a: (probe.function(a), probe.gradients(a)))(probe.arguments)
+    assert_close(y, probe.reference({}))
+    assert_close(probe.slopes_from(gradients), [probe.expected(S), probe.expected(T)])
+
+
+def temperatures(*shape):
+    return np.float32(np.random.default_rng(0).uniform(0.5, 2, shape))
+
+
+@pytest.mark.parametrize(
+    ("shape", "plan", "trained"),
+    [
+        case(shape, plan, trained, always=(shape, plan) == ((TOKENS[0], 1), "recompute"))
+        for shape in [(TOKENS[0], 1), (1, TOKENS[1]), TOKENS, (1, 1)]
+        for plan, trained in [("store", "x kernel"), ("recompute", "temperature x kernel")]
+    ],
+)
+def test_a_temperature_for_each_sequence_or_token(shape, plan, trained):
+    check(arguments(plan) | {"temperature": temperatures(*shape)}, trained)
+
+
+def test_a_bad_temperature_is_refused_or_spoils_its_own_sequence():
+    given = arguments()
+    for wrong in temperatures(TOKENS[1]), temperatures(3, 1), -temperatures(TOKENS[0], 1):
+        with pytest.raises(ValueError, match="`temperature`"):
+            jaxops.linear_log_probs(**given | {"temperature": wrong})
+    traced = quick_jit(lambda t: jaxops.linear_log_probs(**given | {"temperature": t}))
+    is_nan = np.isnan(traced(np.float32([[1], [-1], [2], [3]])))
+    assert is_nan[1].all()
+    assert not is_nan[[0, 2, 3]].any()
+
+
+@cpu_only
+def test_the_gradient_of_a_temperature_per_token_holds_no_logits():
+    x, kernel, labels = head_arrays(2048, 16, 32768)
+
+    def score(temperature, x, kernel, labels):
+        return jaxops.linear_log_probs(x, kernel, labels, temperature=temperature).sum()
+
+    assert temporary_bytes(jax.grad(score), array(2048), x, kernel, labels) < 2048 * 32768 * 4 / 2
