@@ -179,7 +179,12 @@ def linear_cross_entropy(x, kernel, labels, return_stats=False, **options):
 def linear_log_probs(x, kernel, labels, ignore_index=None, return_stats=False, **options):
     logits, options = _head(x, kernel, **options)
     options["temperature"] = np.expand_dims(options.get("temperature", 1.0), -1)
-    stats = token_stats(adjusted(logits, **options), labels, labels != ignore_index)
+    z, counted = adjusted(logits, **options), labels != ignore_index
+    if np.ndim(labels) == z.ndim:
+        own = token_stats(z[..., None, :], labels, counted)[0]
+        stats = own, *token_stats(z, z.argmax(-1), counted.any(-1))[1:]
+    else:
+        stats = token_stats(z, labels, counted)
     return (stats[0], stats) if return_stats else stats[0]
 
 

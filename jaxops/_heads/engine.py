@@ -91,7 +91,7 @@ def fused_head(
 
     def forward(wanted: Tree, heads: tuple[Head, ...], given: Given) -> tuple[Tree, Tree]:
         wanted[1].check_wanted()
-        plan, reason = choose_plan(options, shapes, *wanted)
+        plan, reason = choose_plan(objective, options, shapes, *wanted)
         if differentiated := any_leaf(wanted):
             logger.debug("The gradient of %s takes the plan %r, because %s.", label, plan, reason)
         else:
@@ -110,7 +110,7 @@ def fused_head(
         d_weights = d_terms = None
         if d_losses is not None:
             d_weights, d_terms = jax.vjp(weigh, given.weights, swept.summary.terms)[1](d_losses)
-        plan, _ = choose_plan(options, shapes, *wanted)
+        plan, _ = choose_plan(objective, options, shapes, *wanted)
         if plan != "recompute" and not jax.tree.leaves(d_statistics):
             d_losses = options.classes.across_shards(d_losses)
             if plan == "accumulate":  # It scales before it rounds, for float16's sake.

@@ -68,6 +68,7 @@ class Objective(abc.ABC):
     """
 
     reads: ClassVar[Shape] = (0,)
+    several_labels: ClassVar[bool] = False  # If so, a token has a loss for each.
 
     @abc.abstractmethod
     def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:

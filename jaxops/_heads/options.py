@@ -101,8 +101,9 @@ def check_heads(
     checked = (_check_head(prefix, *head, classes, dtype) for prefix, head in named.items())
     heads, transposed = zip(*checked, strict=True)
     if adapted := low_rank is not None:
-        sizes = heads[0].kernel.shape[:: -1 if transposed[0] else 1]
-        heads, transposed = (*heads, _check_low_rank(low_rank, *sizes, dtype)), (*transposed, False)
+        hidden, length = heads[0].kernel.shape[:: -1 if transposed[0] else 1]
+        heads = *heads, _check_low_rank(low_rank, hidden, length, dtype)
+        transposed = *transposed, False
     return heads, Options(transposed, precision, classes, optimize, chunk_size, dtype, adapted)
 
 

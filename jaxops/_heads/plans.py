@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxops._core.trees import any_leaf
 from jaxops._heads.linear import Head
-from jaxops._heads.objective import Given
+from jaxops._heads.objective import Given, Objective
 from jaxops._heads.options import Options
 
 Plan = Literal["accumulate", "store", "recompute"]
@@ -31,14 +31,21 @@ def stored_dtype(options: Options, heads: Sequence[Head], wanted: Sequence[Head]
 
 
 def choose_plan(
-    options: Options, heads: Sequence[Head], wanted: Sequence[Head], given: Given
+    objective: Objective,
+    options: Options,
+    heads: Sequence[Head],
+    wanted: Sequence[Head],
+    given: Given,
 ) -> tuple[Plan, str]:
     """Returns the plan and the reason. `wanted` and `given` flag the gradients asked for."""
+    if objective.several_labels:
+        return "recompute", "the other plans need one loss per token"
     live = [i for i, head in enumerate(wanted) if any(head)]
     outputs = sorted(set(map(options.output_of, live)))
     if len(outputs) != 1 or any_leaf(given.broadcast):
         return "recompute", "the other plans give the gradients of one head, and no others"
-    head, wants, products = (each[outputs[0]] for each in (heads, wanted, options.products(heads)))
+    (output,) = outputs
+    head, wants, products = heads[output], wanted[output], options.products(heads)[output]
     if wants.bias and math.prod(head.bias.shape[:-1]) != 1:
         return "recompute", "each sequence has a bias of its own"
 

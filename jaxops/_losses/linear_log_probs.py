@@ -7,11 +7,12 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from jaxops._core.checks import as_bool
+from jaxops._core.checks import as_array, as_bool
 from jaxops._core.types import Input
 from jaxops._heads.options import LowRank, Optimize
 from jaxops._losses.logits import CrossEntropy, TokenStats
 from jaxops._losses.on_heads import HeadKeywords, head_loss
+from jaxops._losses.several_labels import SeveralLabels
 
 
 class _Keywords(HeadKeywords, total=False):
@@ -68,10 +69,11 @@ def linear_log_probs(
     arguments are those of `linear_cross_entropy`.
 
     Args:
-        labels: Integers of shape `[...]`, which is the shape of the result.
+        labels: Integers of shape `[...]`, or `[..., k]` for several classes per token from the
+            same pass. Classes may repeat. Of the statistics, only `log_probs` has that last axis.
         temperature: Positive. A scalar, or an array of the tokens' rank that broadcasts to them:
             one per sequence is `[batch, 1]`. It gets a gradient.
-        ignore_index: A label that marks tokens to skip. Their result is 0.
+        ignore_index: A label whose result is 0. A token is ignored if all of its labels are.
         return_stats: Whether to return `(log_probs, stats)`, with a `TokenStats`.
 
     Returns:
@@ -82,9 +84,13 @@ def linear_log_probs(
         >>> print(jaxops.linear_log_probs(logits, jnp.eye(3), jnp.array([1]), temperature=0.5))
         [-4.0206]
     """
+    shape = as_array("labels", labels).shape
+    if (has_several := len(shape) == as_array("x", x).ndim > 0) and shape[-1] == 0:
+        raise ValueError(f"`labels` must name at least one class per token, got shape {shape}.")
+    objective = SeveralLabels if has_several else CrossEntropy
     return head_loss(
         "linear_log_probs",
-        CrossEntropy(as_bool("return_stats", return_stats)),
+        objective(as_bool("return_stats", return_stats)),
         x,
         kernel,
         labels,

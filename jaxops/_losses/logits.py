@@ -54,7 +54,7 @@ class TokenStats(NamedTuple):
     predictions: Array
 
 
-class _Terms(NamedTuple):
+class Terms(NamedTuple):
     """The terms of the table above, or their weights. One that is not asked for is None."""
 
     labelled: Tree = None
@@ -115,12 +115,12 @@ class CrossEntropy(RowLoss):
                 factor *= nan_unless(given.masked | ~classes.any((mass != 0) & ~where), dtype)
             if smoothing is not None:
                 mass = (1 - smoothing) * mass + smoothing / count * existing
-            weights = _Terms(spread=factor)
+            weights = Terms(spread=factor)
         elif smoothing is None:
-            weights = _Terms(labelled=weight)
+            weights = Terms(labelled=weight)
         else:
             spread = factor * samples.class_unit * (smoothing / count)
-            mass, weights = existing, _Terms(weight * (1 - smoothing), spread)
+            mass, weights = existing, Terms(weight * (1 - smoothing), spread)
         if mass is not None and samples.class_weights is not None:
             mass = mass * samples.class_weights
         if z_loss is not None:
@@ -129,7 +129,7 @@ class CrossEntropy(RowLoss):
 
     def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
         (z,), labels, (mass, gamma) = logits, given.tokens, given.parameters
-        terms, total_mass, statistics = _Terms(), None, None
+        terms, total_mass, statistics = Terms(), None, None
         if labels is None:
             softmax = Pivoted(Normalizer.of(z.values, z.peak(), z.classes))
         elif self.with_statistics:
@@ -139,7 +139,7 @@ class CrossEntropy(RowLoss):
         else:
             softmax = around_label(z, labels, other_terms=mass is not None)
         if labels is not None:
-            terms = _Terms(labelled=_costs(softmax.log_p, gamma)[0])
+            terms = Terms(labelled=_costs(softmax.log_p, gamma)[0])
         if mass is not None:
             costs, (slopes, _) = _costs(softmax.normalizer.log_probabilities(z.values), gamma)
             terms = terms._replace(spread=z.classes.sum(zero_absorbs_nan(mass, costs)))
@@ -152,7 +152,7 @@ class CrossEntropy(RowLoss):
         self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree
     ) -> tuple[Sequence[Array], Tree]:
         (z,), (softmax, total_mass), (mass, gamma) = logits, saved, given.parameters
-        normalizer, g = softmax.normalizer, d_terms or _Terms()
+        normalizer, g = softmax.normalizer, d_terms or Terms()
         d_log_p, d_entropy, d_log_total, _ = d_statistics or (None,) * 4
         e, off_label = softmax.exponentials(z)
         total, parts, d_mass, d_gamma = 1 + normalizer.rest, [], None, None

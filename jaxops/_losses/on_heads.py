@@ -54,11 +54,21 @@ class OnHeads(Loss):
         return self.options.logits_shape(operands)
 
     def weigh(self, targets: Targets, shape: Shape, dtype: np.dtype) -> Samples:
+        if self.objective.several_labels:
+            return self._weigh_several(targets, shape, dtype)
         samples = super().weigh(targets, shape, dtype)
         if samples.divisor is None:
             return samples
         # With a mean's divisor in the factors, a stored gradient is rounded once, as it is made.
         return samples._replace(factor=samples.factor / samples.divisor, divisor=None)
+
+    def _weigh_several(self, targets: Targets, shape: Shape, dtype: np.dtype) -> Samples:
+        """Weighs each label as a token of its own, then puts a token's labels in one row."""
+        samples = super().weigh(targets, (*targets.labels.shape, shape[-1]), dtype)
+        per_label = ("factor", "labels", "masked", "class_weight")
+        folded = {name: getattr(samples, name)[..., 0] for name in per_label}
+        where = None if samples.where is None else samples.where[..., 0, :]
+        return samples._replace(**folded, where=where)
 
     def evaluate(self, operands: Tree, targets: Targets, samples: Samples) -> tuple[Array, Tree]:
         given = self.objective.inputs(samples, self.classes, self.shape(operands))
@@ -67,9 +77,10 @@ class OnHeads(Loss):
             # A masked token's NaN would reach the kernel's gradient, so it is cleared beforehand.
             safe = (jnp.abs(cast(head.x, samples.factor.dtype)) < _LARGEST_SAFE for head in heads)
             bad = ~functools.reduce(operator.and_, (jnp.all(s, -1, keepdims=True) for s in safe))
-            clear = functools.partial(cleared, masked=given.masked, bad=bad)
+            unweighted = jnp.all(given.masked, -1, keepdims=True)
+            clear = functools.partial(cleared, masked=unweighted, bad=bad)
             heads = tuple(head._replace(x=clear(head.x)) for head in heads)
-            masked = None if masked is None else masked | (given.masked & bad)
+            masked = None if masked is None else masked | (unweighted & bad)
             given = given._replace(weights=jax.tree.map(clear, given.weights))
         options = self.options._replace(summed=self.reduction != "none")
         if options.adapted:
@@ -81,12 +92,19 @@ class OnHeads(Loss):
         losses, statistics = fused(self.objective, heads, given, options)
 
         def shown(statistic: Array) -> Array:
+            axes = () if statistic.shape == masked.shape else (-1,)  # Of a label, or of a token.
+            hidden, known = (jnp.all(a, axes, keepdims=True) for a in (masked, samples.labels >= 0))
             if not is_floating(dtype := statistic.dtype):
-                return jnp.where(masked, -1, statistic)
-            validity = in_dtype(samples.scalars, dtype)[1] * nan_unless(samples.labels >= 0, dtype)
-            return zero_absorbs_nan(cast(~masked, dtype) * validity, statistic)
+                return jnp.where(hidden, -1, statistic)
+            validity = in_dtype(samples.scalars, dtype)[1] * nan_unless(known, dtype)
+            return zero_absorbs_nan(cast(~hidden, dtype) * validity, statistic)
 
-        return losses, jax.tree.map(shown, statistics)
+        statistics = jax.tree.map(shown, statistics)
+        if self.objective.several_labels:  # The caller drops the axis of the classes.
+            losses = losses[..., None, :]
+            if statistics is not None:
+                statistics = statistics._replace(log_probs=statistics.log_probs[..., None, :])
+        return losses, statistics
 
 
 def loss_on_heads(
@@ -99,7 +117,9 @@ def loss_on_heads(
 ) -> Tree:
     """Checks the targets of checked heads, and computes the loss."""
     classes = options.classes
-    *tokens, length = shape = options.logits_shape(heads)
+    *tokens, length = options.logits_shape(heads)
+    if objective.several_labels:
+        tokens.append(targets.labels.shape[-1])
     weights = targets.class_weights
     weights = None if weights is None else as_real("class_weights", weights)
     targets = targets._replace(
@@ -111,7 +131,7 @@ def loss_on_heads(
     else:
         targets = check_targets(targets, reduction, tuple(tokens), classes.count(length))
     if classes.axis_name is None:
-        targets = check_where(targets, shape, len(tokens))
+        targets = check_where(targets, (*tokens, length), len(tokens))
     return OnHeads(name, reduction, classes, objective, options)(heads, targets)
 
 

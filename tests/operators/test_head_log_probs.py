@@ -10,7 +10,7 @@ from catalog.probe import Probe, S, T
 from tests.compiling import quick_jit
 from tests.contract.rows import assert_close, case
 from tests.operators.test_head_costs import array, head_arrays, temporary_bytes
-from tests.operators.test_head_plans import TOKENS, with_every_option
+from tests.operators.test_head_plans import PLANS, TOKENS, WORDS, with_every_option
 from tests.platforms import cpu_only, variants_of
 
 
@@ -66,3 +66,55 @@ def test_the_gradient_of_a_temperature_per_token_holds_no_logits():
         return jaxops.linear_log_probs(x, kernel, labels, temperature=temperature).sum()
 
     assert temporary_bytes(jax.grad(score), array(2048), x, kernel, labels) < 2048 * 32768 * 4 / 2
+
+
+def several_labels(given, count=5):
+    """Some repeat, some are ignored, and at some tokens all are."""
+    rng = np.random.default_rng(1)
+    labels = rng.choice(np.flatnonzero(given["where"]), (*TOKENS, count))
+    labels[..., -1] = labels[..., 0]
+    labels[(rng.random(labels.shape) < 0.2) | (given["labels"] == -100)[..., None]] = -100
+    return given | {"labels": np.int32(labels)}
+
+
+@pytest.mark.parametrize(
+    ("plan", "count", "platform"),
+    [
+        case(plan, count, platform, always=(plan, count, platform) == ("store", 5, "cpu"))
+        for plan in PLANS
+        for count, platform in [(1, "cpu"), (5, "cpu"), (WORDS + 2, "gpu")]
+    ],
+)
+def test_several_labels_per_token(plan, count, platform):
+    check(several_labels(arguments(plan), count), "x kernel bias", platform=platform)
+
+
+@pytest.mark.parametrize(
+    "used", [case(u, always=len(u) > 1) for u in [(0,), (1,), (2,), (0, 1, 2)]]
+)
+def test_the_statistics_of_several_labels(used):
+    given = several_labels(arguments()) | {"return_stats": True}
+    given["temperature"] = temperatures(TOKENS[0], 1)
+    expected = definitions.linear_log_probs(**definitions.widen(given))
+    assert_close(jaxops.linear_log_probs(**given), expected)
+
+    def result(pair):
+        return sum(pair[1][i].reshape(*TOKENS, -1).mean(-1) for i in used)
+
+    check(given, "temperature x kernel", result)
+
+
+def test_the_gradient_of_a_sure_class_among_several_does_not_cancel():
+    logits, labels = np.float32([[30, 0, 1]]), np.int32([[0, 0]])
+    gradient = jax.grad(lambda z: jaxops.linear_log_probs(z, np.eye(3), labels).sum())(logits)
+    rivals = np.exp([-30.0, -29.0])
+    np.testing.assert_allclose(gradient[0], 2 * np.array([rivals.sum(), *-rivals]), 1e-5)
+
+
+def test_a_bad_label_among_several_is_refused_or_nan():
+    x, kernel, labels = np.ones((2, 3)), np.ones((3, 4)), np.int32([[0, 1], [2, 4]])
+    for wrong in labels, labels[:, :0], labels[:1]:
+        with pytest.raises(ValueError, match="`labels` must"):
+            jaxops.linear_log_probs(x, kernel, wrong)
+    traced = quick_jit(jaxops.linear_log_probs)(x, kernel, labels)
+    np.testing.assert_array_equal(np.isnan(traced), labels == 4)
