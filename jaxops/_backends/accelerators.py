@@ -13,7 +13,9 @@ from jaxops._core.arrays import cast, leveller, row_peak, row_sum
 from jaxops._core.logs import logger
 from jaxops._core.sharding import visible_devices
 from jaxops._core.types import Tree
-from jaxops._heads.stored import in_order
+from jaxops._heads.backward import sweep_classes
+from jaxops._heads.forward import sweep_tokens
+from jaxops._heads.stored import in_order, multiply_out
 from jaxops._math.moments import Span, Standardizer, measure_rows, moments_around
 
 # A float32 row's squares are in range in one of three units. Trying all spares a pass for its peak.
@@ -55,6 +57,10 @@ def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Stan
 def _in_order(*arrays: Tree) -> Tree:
     is_alone = visible_devices(*jax.tree.leaves(arrays)) in (None, 1)
     return arrays if is_alone else lax.optimization_barrier(arrays)
+
+
+for _sweep in (sweep_tokens, sweep_classes, multiply_out):
+    _sweep.variant("gpu", "tpu")(functools.partial(_sweep.plain, least_tokens=1024))
 
 
 def _attention(

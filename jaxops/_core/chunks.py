@@ -117,10 +117,13 @@ def walk_chunks(
     length: int,
     most: int,
     axes: Tree = None,
+    needed: Array | None = None,
 ) -> tuple[Carry, Tree]:
     """Scans over equal chunks of at most `most`. The last overlaps, so nothing is padded.
 
-    The parts that `step` returns are joined along `axes`, a tree prefix of them.
+    The parts that `step` returns are joined along `axes`, a tree prefix of them, and summed
+    where it has None. With `needed`, the walk stops once it has covered that many positions, and
+    leaves zeros in the rest. It then has no gradient.
     """
     count = (length + most - 1) // most
     if not isinstance(length, int):
@@ -137,15 +140,29 @@ def walk_chunks(
         start = jnp.minimum(index * size, length - size)
         return Chunk(start, size, index * size - start)
 
-    def blank(part: Array, axis: int) -> Array:
-        shape = [length if i == axis % part.ndim else n for i, n in enumerate(part.shape)]
+    def blank(part: Array, axis: int | None) -> Array:
+        joined = None if axis is None else axis % part.ndim
+        shape = [length if i == joined else n for i, n in enumerate(part.shape)]
         return vary_like(jnp.zeros(shape, part.dtype), part)  # `empty` would not be sharded.
 
-    def body(state: tuple[Carry, Tree], index: Array) -> tuple[tuple[Carry, Tree], None]:
+    def body(index: Array, state: tuple[Carry, Tree]) -> tuple[Carry, Tree]:
+        def join(whole: Array, part: Array, axis: int | None) -> Array:
+            return whole + part if axis is None else chunk_at(index).put(whole, part, axis)
+
         carry, parts = traced_step(state[0], index)
-        return (carry, map_along(chunk_at(index).put, axes, state[1], parts)), None
+        return carry, map_along(join, axes, state[1], parts)
 
     traced_step = jax.jit(lambda carry, index: step(carry, chunk_at(index)), inline=True)
     # This first step only shows the types of the parts. It is traced once, and never computed.
-    wholes = map_along(blank, axes, traced_step(carry, jnp.zeros((), jnp.int32))[1])
-    return lax.scan(body, (carry, wholes), lax.iota(jnp.int32, count))[0]
+    state = carry, map_along(blank, axes, traced_step(carry, jnp.zeros((), jnp.int32))[1])
+    if needed is None:
+        return lax.scan(lambda state, i: (body(i, state), None), state, lax.iota(jnp.int32, count))[
+            0
+        ]
+
+    def next_step(pair: Tree) -> Tree:
+        return pair[0] + 1, body(*pair)
+
+    with jax.named_scope(f"needed_chunks_of_{size}"):
+        first = jnp.zeros((), jnp.int32)
+        return lax.while_loop(lambda pair: pair[0] * size < needed, next_step, (first, state))[1]

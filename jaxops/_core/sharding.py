@@ -8,7 +8,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxops._core import compat
-from jaxops._core.types import Function, Tree
+from jaxops._core.types import Function, Shape, Tree
 
 
 def explicit_sharding(x: Array, axes: Sequence[int | None]) -> NamedSharding | None:
@@ -25,11 +25,25 @@ def _mesh_of(*arrays: Array) -> AbstractMesh | None:
     return next((mesh for mesh in meshes if not mesh.empty), None)
 
 
+def automatic_axis_sizes(*arrays: Array) -> list[int]:
+    """Returns the sizes of the mesh axes over which the compiler may split these arrays."""
+    if (mesh := _mesh_of(*arrays)) is None:
+        return []
+    return [n for name, n in mesh.shape.items() if name not in mesh.manual_axes and n > 1]
+
+
 def visible_devices(*arrays: Array) -> int | None:
     """Returns how many devices the compiler may spread these arrays over, if a mesh tells."""
-    if (mesh := _mesh_of(*arrays)) is None:
+    return None if _mesh_of(*arrays) is None else math.prod(automatic_axis_sizes(*arrays))
+
+
+def explicit_shards(x: Array) -> Shape | None:
+    """Returns into how many parts each axis of `x` is split, if its type tells."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes or sharding.mesh.auto_axes:
         return None
-    return math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+    names = (() if entry is None else jax.tree.leaves(entry) for entry in sharding.spec)
+    return tuple(math.prod(sharding.mesh.shape[name] for name in each) for each in names)
 
 
 def unsharded_along(x: Array, axis: int) -> Array:

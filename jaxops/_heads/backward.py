@@ -1,8 +1,10 @@
 """The backward pass of a fused head that makes its logits again, a block of classes at a time."""
 
+import functools
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,9 +14,10 @@ from jaxops._core.chunks import Chunk, Grouping, map_along, walk_chunks
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.trees import flatten, per_leaf, sum_of_present
 from jaxops._core.types import Tree
-from jaxops._heads.linear import Head, Products
-from jaxops._heads.objective import Given, Objective
+from jaxops._heads.linear import Head, Products, sum_of_groups
+from jaxops._heads.objective import Given, Objective, is_per_token
 from jaxops._heads.options import Options
+from jaxops._heads.packing import rows_per_step, sum_over_counted
 
 _LOGITS_PER_BLOCK = 2**24  # Per device.
 
@@ -53,9 +56,8 @@ def _block_size(options: Options, tokens: int, classes: int, least: int) -> int:
     return size if options.chunk_size is None else min(size, options.chunk_size * classes // tokens)
 
 
-def is_per_token(leaf: Array) -> bool:
-    """Whether a leaf of `Given.broadcast` differs between tokens, but not between classes."""
-    return leaf.shape[-1:] == (1,) and leaf.size != 1
+def _joined(d: Head, dtype: np.dtype) -> Head:
+    return d if d.kernel is None else d._replace(kernel=sum_of_groups(d.kernel, dtype))
 
 
 class _Gradients(NamedTuple):
@@ -71,6 +73,7 @@ def sweep_classes(
     given: Given,
     saved: Tree,
     cotangents: tuple[Tree, Tree],
+    count: Array | None,
     *,
     objective: Objective,
     options: Options,
@@ -78,16 +81,21 @@ def sweep_classes(
     wanted_broadcast: tuple[bool, ...],
     kernel_dtypes: tuple[np.dtype, ...],
     least_classes: int = 2048,
+    least_tokens: int | None = None,
 ) -> tuple[tuple[Head, ...], list[Array | None]]:
     """Returns the cotangents of the heads, and of the leaves of `given.broadcast`.
 
     `cotangents` are those of the objective's terms and statistics. What belongs to a token is
-    summed over the blocks, in `totals`. What belongs to a class is finished in its block.
+    summed over the blocks, in `totals`. What belongs to a class is finished in its block. With
+    `least_tokens`, each block walks packed tokens in chunks, as far as `count`.
     """
     *leading, classes = shape = options.logits_shape(heads)
     grouping = Grouping.of((classes,), options.possible_shards)
     every_products = options.products(heads)
     leaves, tree = flatten(given.broadcast)
+    tokens, rows = math.prod(leading), None
+    if count is not None and least_tokens is not None:
+        rows = rows_per_step(shape[:-1], least_tokens, options)
     totals = _Gradients(
         [
             jnp.zeros_like(head.x, products.wide) if wants.x else None
@@ -107,7 +115,9 @@ def sweep_classes(
         axis, d_kernel, d_bias = products.class_axis, None, None
         if wants.x:
             d_x = d_x + products.d_x(d_logits, fresh(block, head.kernel, axis))
-        if wants.kernel:
+        if wants.kernel and rows:
+            d_kernel = products.d_kernel_of_groups(head.x, d_logits)
+        elif wants.kernel:
             d_kernel = products.d_kernel(head.x, d_logits, kernel_dtypes[index])
         if wants.bias:
             d_bias = summed_like(d_logits, head.bias)
@@ -120,19 +130,20 @@ def sweep_classes(
             return None, summed_like(d, leaf)
         return total + summed_like(fresh(block, summed_like(d, leaf), -1), total), None
 
-    def step(totals: _Gradients, block: Chunk) -> tuple[_Gradients, _Gradients]:
-        parts = [
-            _take_head(*pair, grouping, block) for pair in zip(heads, every_products, strict=True)
-        ]
+    def pull_block(
+        block: Chunk, parts: list[Head], inputs: Tree, totals: _Gradients, chunk: Chunk | None
+    ) -> tuple[_Gradients, _Gradients]:
+        xs, per_token, taken, saved, cotangents = inputs
+        if chunk is not None:
+            cotangents = jax.tree.map(lambda d: chunk.only_fresh(d, -2), cotangents)
+        parts = [part._replace(x=x) for part, x in zip(parts, xs, strict=True)]
         # What is to get a gradient is given to each class, so that none counts twice.
         width = block.size * grouping.parts
         taken = [
             with_rank(jnp.broadcast_to(a, (*a.shape[:-1], width)), len(shape)) if flag else a
-            for a, flag in zip(
-                [_take(a, grouping, block) for a in leaves], wanted_broadcast, strict=True
-            )
+            for a, flag in zip(taken, wanted_broadcast, strict=True)
         ]
-        here = Given(*given.per_token, *tree.unflatten(taken))
+        here = Given(*per_token, *tree.unflatten(taken))
         raws = options.joined(list(map(Products.logits, every_products, parts)))
         logits = objective.read(raws, here, options.classes)
         d_raws, d_given = objective.pull_raw(logits, here, saved, *cotangents)
@@ -147,9 +158,25 @@ def sweep_classes(
             _Gradients([pair[i] for pair in of_heads], [pair[i] for pair in of_leaves])
             for i in range(2)
         )
+        return totals, finished
+
+    def step(totals: _Gradients, block: Chunk) -> tuple[_Gradients, _Gradients]:
+        pairs = zip(heads, every_products, strict=True)
+        pull = functools.partial(
+            pull_block, block, [_take_head(*p, grouping, block) for p in pairs]
+        )
+        taken = [_take(leaf, grouping, block) for leaf in leaves]
+        inputs = [head.x for head in heads], given.per_token, taken, saved, cotangents
+        if count is None or rows is None:
+            totals, finished = pull(inputs, totals, None)
+        else:
+            totals, finished = sum_over_counted(pull, inputs, totals, count, rows)
+            finished = finished._replace(heads=list(map(_joined, finished.heads, kernel_dtypes)))
         return totals, map_along(grouping.split, axes, finished)
 
-    size = _block_size(options, math.prod(leading), classes, least_classes)
+    if rows:  # Each chunk reads and writes its part of `totals` once per block.
+        least_classes *= min(-(-leading[-1] // rows), 4)
+    size = _block_size(options, tokens, classes, least_classes)
     axes = _Gradients([Head(None, products.class_axis, -1) for products in every_products], -1)
     totals, parts = walk_chunks(step, totals, grouping.rows, max(size // grouping.parts, 1), axes)
     d_heads, d_leaves = map_along(grouping.merge, axes, parts)

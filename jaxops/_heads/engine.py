@@ -18,19 +18,27 @@ from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given, Objective
 from jaxops._heads.options import Options
+from jaxops._heads.packing import Packing, filled
 from jaxops._heads.plans import choose_plan
 from jaxops._heads.stored import multiply_out
 
 
 def fused(
-    objective: Objective, heads: tuple[Head, ...], given: Given, options: Options
+    objective: Objective,
+    heads: tuple[Head, ...],
+    given: Given,
+    options: Options,
+    skipped: Array | None = None,
 ) -> tuple[Array, Tree]:
-    """Returns each token's loss, or their sum, and the objective's statistics."""
+    """Returns each token's loss, or their sum, and the objective's statistics.
+
+    `skipped` marks tokens whose weights are 0 and have no gradient. Their statistics are arbitrary.
+    """
     heads = tuple(
         head if head.bias is None else head._replace(bias=with_rank(head.bias, head.x.ndim))
         for head in heads
     )
-    leaves, tree = flatten((heads, given))
+    leaves, tree = flatten((heads, given, skipped))
     options = options._replace(devices=visible_devices(*jax.tree.leaves(heads)))
     results = fused_head(
         *tree.unflatten(vary_together(leaves)), objective=objective, options=options
@@ -49,15 +57,21 @@ def _prepared(head: Head, products: Products, options: Options) -> Head:
 
 
 def _batch(
-    dims: Tree, heads: tuple[Head, ...], given: Given, *, objective: Objective, options: Options
+    dims: Tree,
+    heads: tuple[Head, ...],
+    given: Given,
+    skipped: Array | None,
+    *,
+    objective: Objective,
+    options: Options,
 ) -> tuple[Array, Tree] | None:
     """Makes a mapped axis one more axis of tokens, so that a shared kernel gets one gradient."""
-    head_dims, given_dims = dims
+    head_dims, given_dims, skipped_dim = dims
     if jax.tree.leaves([dim.kernel for dim in head_dims]):
         return None
-    xs, per_token = jax.vmap(
-        lambda *trees: trees, ([d.x for d in head_dims], given_dims.per_token)
-    )([head.x for head in heads], given.per_token)
+    xs, per_token, skipped = jax.vmap(
+        lambda *trees: trees, ([d.x for d in head_dims], given_dims.per_token, skipped_dim)
+    )([head.x for head in heads], given.per_token, skipped)
 
     def lifted(array: Array, dim: int | None) -> Array:
         rank = xs[0].ndim
@@ -71,52 +85,90 @@ def _batch(
     heads = tuple(map(Head, xs, (head.kernel for head in heads), biases))
     each = options._replace(summed=False, devices=visible_devices(*jax.tree.leaves(heads)))
     losses, statistics = fused_head(
-        heads, Given(*per_token, *broadcast), objective=objective, options=each
+        heads, Given(*per_token, *broadcast), skipped, objective=objective, options=each
     )
     return jnp.sum(losses, tuple(range(1, losses.ndim))) if options.summed else losses, statistics
 
 
 @batched_by(_batch)
 def fused_head(
-    heads: tuple[Head, ...], given: Given, *, objective: Objective, options: Options
+    heads: tuple[Head, ...],
+    given: Given,
+    skipped: Array | None,
+    *,
+    objective: Objective,
+    options: Options,
+) -> tuple[Array, Tree]:
+    label = f"{type(objective).__name__} on logits of shape {options.logits_shape(heads)}"
+    if (packing := Packing.of(skipped, heads, given, options)) is None:
+        return _with_rule(heads, given, None, objective, options, label)
+    logger.debug("%s skips the tokens that do not count.", label)
+    results = _with_rule(*packing.pack(heads, given), packing.needed, objective, options, label)
+    return jax.tree.map(packing.unpack, results)
+
+
+def _with_rule(
+    heads: tuple[Head, ...],
+    given: Given,
+    count: Array | None,
+    objective: Objective,
+    options: Options,
+    label: str,
 ) -> tuple[Array, Tree]:
     shapes, products = jax.tree.map(jax.typeof, heads), options.products(heads)
     kernel_dtypes = tuple(head.kernel.dtype for head in heads)
     static = {"objective": objective, "options": options}
-    label = f"{type(objective).__name__} on logits of shape {options.logits_shape(heads)}"
 
     def weigh(weights: Tree, terms: Tree) -> Array:
         losses = Given(weights).weigh(terms)
         return jnp.sum(losses) if options.summed else losses
 
-    def forward(wanted: Tree, heads: tuple[Head, ...], given: Given) -> tuple[Tree, Tree]:
+    def forward(
+        wanted: Tree, heads: tuple[Head, ...], given: Given, count: Tree
+    ) -> tuple[Tree, Tree]:
         wanted[1].check_wanted()
-        plan, reason = choose_plan(objective, options, shapes, *wanted)
+        plan, reason = choose_plan(objective, options, shapes, *wanted[:2], count is not None)
         if differentiated := any_leaf(wanted):
             logger.debug("The gradient of %s takes the plan %r, because %s.", label, plan, reason)
         else:
             logger.debug("The value of %s needs no plan: it walks the tokens once.", label)
         whole = tuple(_prepared(*pair, options) for pair in zip(heads, products, strict=True))
         swept = sweep_tokens(
-            whole, given, **static, plan=plan, wanted=wanted[0], differentiated=differentiated
+            whole,
+            given,
+            count,
+            **static,
+            plan=plan,
+            wanted=wanted[0],
+            differentiated=differentiated,
         )
+        if count is not None:
+            swept = swept._replace(
+                summary=swept.summary._replace(saved=filled(swept.summary.saved, count))
+            )
         terms, _, statistics = swept.summary
         needs_heads = plan != "accumulate" or statistics is not None
         kept = (whole if plan == "store" else heads) if needs_heads else None
-        return (weigh(given.weights, terms), statistics), (kept, given, swept)
+        return (weigh(given.weights, terms), statistics), (kept, given, count, swept)
 
-    def backward(wanted: Tree, saved: Tree, cotangents: Tree) -> tuple[Tree, Given]:
-        (heads, given, swept), (d_losses, d_statistics) = saved, cotangents
+    def backward(wanted: Tree, saved: Tree, cotangents: Tree) -> tuple[Tree, Given, None]:
+        (heads, given, count, swept), (d_losses, d_statistics) = saved, cotangents
         d_weights = d_terms = None
         if d_losses is not None:
             d_weights, d_terms = jax.vjp(weigh, given.weights, swept.summary.terms)[1](d_losses)
-        plan, _ = choose_plan(objective, options, shapes, *wanted)
+        plan, _ = choose_plan(objective, options, shapes, *wanted[:2], count is not None)
         if plan != "recompute" and not jax.tree.leaves(d_statistics):
             d_losses = options.classes.across_shards(d_losses)
             if plan == "accumulate":  # It scales before it rounds, for float16's sake.
-                return jax.tree.map(lambda d: d_losses * d, swept.d_heads), Given(d_weights)
-            pull = functools.partial(multiply_out, swept.d_logits, d_losses)
-            return tuple(map(pull, heads, products, wanted[0], kernel_dtypes)), Given(d_weights)
+                return jax.tree.map(lambda d: d_losses * d, swept.d_heads), Given(d_weights), None
+            pull = functools.partial(multiply_out, swept.d_logits, d_losses, options=options)
+            d_heads = tuple(
+                pull(head, count, products=each, wants=wants, dtype=dtype) if any(wants) else None
+                for head, each, wants, dtype in zip(
+                    heads, products, wanted[0], kernel_dtypes, strict=True
+                )
+            )
+            return d_heads, Given(d_weights), None
         flags, tree = flatten(wanted[1].broadcast)
         d_summary = jax.tree.map(options.classes.across_shards, (d_terms, d_statistics))
         d_heads, d_leaves = sweep_classes(
@@ -124,11 +176,12 @@ def fused_head(
             given,
             swept.summary.saved,
             d_summary,
+            count,
             **static,
             wanted=wanted[0],
             wanted_broadcast=tuple(flags),
             kernel_dtypes=kernel_dtypes,
         )
-        return d_heads, Given(d_weights, None, *tree.unflatten(d_leaves))
+        return d_heads, Given(d_weights, None, *tree.unflatten(d_leaves)), None
 
-    return apply_rule(forward, backward, heads, given)
+    return apply_rule(forward, backward, heads, given, count)

@@ -17,6 +17,7 @@ from jaxops._heads.backward import logits_by_blocks
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given, Objective, Summary
 from jaxops._heads.options import Options
+from jaxops._heads.packing import rows_per_step
 from jaxops._heads.plans import Plan, stored_dtype
 
 
@@ -70,6 +71,7 @@ def _for_chunk(array: Array, grouping: Grouping, chunk: Chunk) -> Array:
 def sweep_tokens(
     heads: tuple[Head, ...],
     given: Given,
+    count: Array | None,
     *,
     objective: Objective,
     options: Options,
@@ -77,12 +79,21 @@ def sweep_tokens(
     wanted: tuple[Head, ...],
     differentiated: bool,
     tokens_per_chunk: Function = _tokens_per_chunk,
+    least_tokens: int | None = None,
 ) -> Swept:
-    """Summarizes all rows. Under "accumulate" and "store", one output has `wanted` gradients."""
+    """Summarizes all rows. Under "accumulate" and "store", one output has `wanted` gradients.
+
+    A `count` says that the tokens are packed. With `least_tokens`, the walk stops there.
+    """
     size = _chunk_size(options, heads, wanted, plan, tokens_per_chunk)
-    shards = 1 if size is None else options.possible_shards
-    grouping = Grouping.of(heads[0].x.shape[:-1], shards, size)
-    rows = grouping.rows if size is None else size // grouping.parts
+    shape = heads[0].x.shape[:-1]
+    if count is None:
+        grouping = Grouping.of(shape, 1 if size is None else options.possible_shards, size)
+    else:
+        grouping = Grouping(shape, (*shape[:-1], 1))
+    rows, needed = grouping.rows if size is None else size // grouping.parts, None
+    if count is not None and least_tokens is not None:
+        rows, needed = min(rows, rows_per_step(shape, least_tokens, options)), count
     per_token = [head.x for head in heads], given.per_token
     per_token = jax.tree.map(lambda a: grouping.split(a, -2), per_token)
     broadcast = [head.bias for head in heads], given.broadcast
@@ -130,7 +141,7 @@ def sweep_tokens(
         )
 
     sums = tuple(map(zeros, heads, every_products, wanted)) if plan == "accumulate" else None
-    sums, swept = walk_chunks(step, sums, grouping.rows, rows or 1, -2)
+    sums, swept = walk_chunks(step, sums, grouping.rows, rows or 1, -2, needed)
     swept = jax.tree.map(lambda a: grouping.merge(a, -2), swept)
     if sums is None:
         return swept

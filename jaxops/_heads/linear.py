@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -104,6 +105,12 @@ class Products(NamedTuple):
         operands = cast(x, self.backward), cast(d_logits, self.backward)
         return cast(_outer_products(*operands, self.transposed, self.precision, result), dtype)
 
+    def d_kernel_of_groups(self, x: Array, d_logits: Array) -> Array:
+        """Returns an unrounded gradient for each group of packed tokens, with no communication."""
+        if x.ndim > 2:
+            return jax.vmap(self.d_kernel_of_groups)(x, d_logits)
+        return self.d_kernel(x, d_logits, self.wide)
+
     def add_d_kernel(self, total: Array, x: Array, d_logits: Array) -> Array:
         operands = cast(x, self.backward), cast(d_logits, self.backward)
         return add_outer_products(
@@ -114,6 +121,11 @@ class Products(NamedTuple):
         axes = (((rows.ndim - 1,), (axis,)), ((), ()))
         operands = cast(rows, dtype), cast(cast(kernel, self.operand), dtype)
         return lax.dot_general(*operands, axes, self.precision, self.wide)
+
+
+def sum_of_groups(d_kernels: Array, dtype: np.dtype) -> Array:
+    """Finishes what `Products.d_kernel_of_groups` gives."""
+    return cast(jnp.sum(d_kernels, tuple(range(d_kernels.ndim - 2))), dtype)
 
 
 def projected(x: Array, a: Array, precision: PrecisionLike, dtype: np.dtype | None) -> Array:

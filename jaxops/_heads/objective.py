@@ -53,6 +53,11 @@ class Given(NamedTuple):
             )
 
 
+def is_per_token(leaf: Array) -> bool:
+    """Whether a leaf of `Given.broadcast` differs between tokens, but not between classes."""
+    return leaf.shape[-1:] == (1,) and leaf.size != 1
+
+
 class Summary(NamedTuple):
     """What is left of each row of logits: pytrees of arrays with one number per token."""
 

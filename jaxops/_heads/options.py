@@ -20,6 +20,7 @@ from jaxops._core.checks import (
     check_per_class,
     shape_of,
 )
+from jaxops._core.sharding import explicit_shards
 from jaxops._core.types import Input, Shape, Tree
 from jaxops._heads.linear import Head, Products
 from jaxops._math.classes import Classes
@@ -38,6 +39,7 @@ class Options(NamedTuple):
     chunk_size: int | None
     dtype: np.dtype | None
     adapted: bool  # Whether the last head is a low-rank adapter, whose logits join the first's.
+    token_shards: Shape | None  # For the last axes of the tokens, if an explicit mesh tells.
     summed: bool = False
     devices: int | None = None  # None if no mesh tells.
 
@@ -104,7 +106,9 @@ def check_heads(
         hidden, length = heads[0].kernel.shape[:: -1 if transposed[0] else 1]
         heads = *heads, _check_low_rank(low_rank, hidden, length, dtype)
         transposed = *transposed, False
-    return heads, Options(transposed, precision, classes, optimize, chunk_size, dtype, adapted)
+    shards = explicit_shards(heads[0].x)
+    chosen = precision, classes, optimize, chunk_size, dtype
+    return heads, Options(transposed, *chosen, adapted, shards[:-1] or None if shards else None)
 
 
 def _check_low_rank(low_rank: Tree, hidden: int, classes: int, dtype: np.dtype | None) -> Head:

@@ -36,6 +36,7 @@ def choose_plan(
     heads: Sequence[Head],
     wanted: Sequence[Head],
     given: Given,
+    packed: bool,
 ) -> tuple[Plan, str]:
     """Returns the plan and the reason. `wanted` and `given` flag the gradients asked for."""
     if objective.several_labels:
@@ -70,6 +71,8 @@ def choose_plan(
     # A narrow kernel's gradient is summed in an array of twice its size, which each chunk reads.
     is_wide = head.kernel.dtype == products.wide
     sum_pays = tokens >= (hidden if is_wide else min(max(8192, 4 * hidden), 16 * hidden))
+    # To stop early, "store" too must sum that gradient chunk by chunk.
+    sum_pays |= packed and 2 * tokens >= 3 * hidden
     if options.summed and sum_pays and options.devices in (None, 1):
         return "accumulate", "the tokens are many enough to pay for a sum of the kernel's size"
     # From here on, accumulating is a last resort: on a mesh it communicates once per chunk.

@@ -1,13 +1,17 @@
 """The backward pass of a fused head that has stored the gradient of its logits."""
 
-import jax
 import numpy as np
 from jax import Array
 
-from jaxops._core.arrays import cast
+from jaxops._core.arrays import cast, summed_like
+from jaxops._core.chunks import Chunk, Grouping, walk_chunks
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.types import Tree
-from jaxops._heads.linear import Head, Products
+from jaxops._heads.linear import Head, Products, sum_of_groups
+from jaxops._heads.options import Options
+from jaxops._heads.packing import rows_per_step
+
+_SUMS_PER_BLOCK = 2**25
 
 
 @Dispatched
@@ -16,15 +20,75 @@ def in_order(first: Tree, then: Tree) -> tuple[Tree, Tree]:
     return first, then
 
 
+@Dispatched
 def multiply_out(
-    d_logits: Array, scale: Array, head: Head, products: Products, wants: Head, dtype: np.dtype
+    d_logits: Array,
+    scale: Array,
+    head: Head,
+    count: Array | None,
+    *,
+    options: Options,
+    products: Products,
+    wants: Head,
+    dtype: np.dtype,
+    least_tokens: int | None = None,
 ) -> Head:
-    """Returns a head's gradients from `scale * d_logits`. The kernel's is in `dtype`."""
+    """Returns a head's gradients from `scale * d_logits`. The kernel's is in `dtype`.
+
+    With `least_tokens`, the products stop after `count` packed rows.
+    """
     scaled = scale * cast(d_logits, products.wide)
-    d_x = products.scaled_d_x(scale, d_logits, head.kernel) if wants.x else None
+    d_bias = summed_like(scaled, head.bias) if wants.bias else None
+    if count is not None and least_tokens is not None:
+        size = rows_per_step(head.x.shape[:-1], least_tokens, options)
+        d_x = _counted_d_x(d_logits, scale, head, products, count, size) if wants.x else None
+        if not wants.kernel:
+            return Head(d_x, None, d_bias)
+        d_x, d_logits = in_order(d_x, d_logits)
+        counted = d_logits, scale, head.x, products, count, size
+        return Head(d_x, _counted_d_kernel(*counted, options, dtype), d_bias)
+    d_x = cast(products.scaled_d_x(scale, d_logits, head.kernel), head.x.dtype) if wants.x else None
     # A kernel that was gathered is freed after `d_x`, and its gradient can take its place.
-    d_x, rounded = in_order(
-        jax.tree.map(lambda d: cast(d, head.x.dtype), d_x), cast(scaled, products.backward)
-    )
-    d_kernel = products.d_kernel(head.x, rounded, dtype) if wants.kernel else None
-    return Head(d_x, d_kernel, scaled if wants.bias else None)
+    d_x, rounded = in_order(d_x, cast(scaled, products.backward))
+    return Head(d_x, products.d_kernel(head.x, rounded, dtype) if wants.kernel else None, d_bias)
+
+
+def _counted_d_x(
+    d_logits: Array, scale: Array, head: Head, products: Products, count: Array, size: int
+) -> Array:
+    def step(_: None, chunk: Chunk) -> tuple[None, Array]:
+        factor = chunk.take(scale, -2) if scale.ndim else scale
+        d_x = products.scaled_d_x(factor, chunk.take(d_logits, -2), head.kernel)
+        return None, cast(d_x, head.x.dtype)
+
+    return walk_chunks(step, None, d_logits.shape[-2], size, -2, count)[1]
+
+
+def _counted_d_kernel(
+    d_logits: Array,
+    scale: Array,
+    x: Array,
+    products: Products,
+    count: Array,
+    size: int,
+    options: Options,
+    dtype: np.dtype,
+) -> Array:
+    """Goes by blocks of classes, so that the sum over the chunks is small."""
+    classes, axis = d_logits.shape[-1], products.class_axis
+    grouping = Grouping.of((classes,), options.possible_shards)
+    by_group = grouping.split(d_logits, -1)
+    rows = x.ndim - 2
+
+    def of_block(_: None, block: Chunk) -> tuple[None, Array]:
+        def step(_: None, chunk: Chunk) -> tuple[None, Array]:
+            part = grouping.merge(block.take(chunk.take(by_group, rows), -1), -1)
+            factor = chunk.take(scale, -2) if scale.ndim else scale
+            fresh = chunk.only_fresh(chunk.take(x, -2), -2)
+            return None, products.d_kernel_of_groups(fresh, factor * cast(part, products.wide))
+
+        d_kernels = walk_chunks(step, None, x.shape[-2], size, needed=count)[1]
+        return None, grouping.split(sum_of_groups(d_kernels, dtype), axis)
+
+    width = max(_SUMS_PER_BLOCK // (x.shape[-1] or 1) // grouping.parts // 128 * 128, 128)
+    return grouping.merge(walk_chunks(of_block, None, grouping.rows, width, axis)[1], axis)

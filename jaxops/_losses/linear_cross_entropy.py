@@ -78,6 +78,9 @@ def linear_cross_entropy(
     bfloat16, as unfused code does. A gradient that nobody asks for costs nothing. The edges, and
     the options not listed here, are those of `cross_entropy`.
 
+    Tokens that are ignored, or masked by booleans or integers, are not multiplied at all. The
+    labels and the mask may be traced. A float weight of 0 is not skipped: it may have a gradient.
+
     Args:
         x: Activations of shape `[..., hidden]`.
         kernel: Weights of shape `[hidden, vocabulary]`, as in a Flax `Dense`.

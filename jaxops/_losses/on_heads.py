@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxops._core.arrays import cast
 from jaxops._core.checks import as_array, as_mask, as_real, is_floating, nan_unless, shape_of
+from jaxops._core.trees import all_present
 from jaxops._core.types import Input, Shape, Tree
 from jaxops._heads.engine import fused
 from jaxops._heads.linear import Head, projected
@@ -49,6 +50,7 @@ class OnHeads(Loss):
 
     objective: RowLoss
     options: Options
+    weights_are_constant: bool  # Booleans and integers are. A float of 0 may have a gradient.
 
     def shape(self, operands: Tree) -> Shape:
         return self.options.logits_shape(operands)
@@ -65,7 +67,7 @@ class OnHeads(Loss):
     def _weigh_several(self, targets: Targets, shape: Shape, dtype: np.dtype) -> Samples:
         """Weighs each label as a token of its own, then puts a token's labels in one row."""
         samples = super().weigh(targets, (*targets.labels.shape, shape[-1]), dtype)
-        per_label = ("factor", "labels", "masked", "class_weight")
+        per_label = ("factor", "labels", "masked", "ignored", "class_weight")
         folded = {name: getattr(samples, name)[..., 0] for name in per_label}
         where = None if samples.where is None else samples.where[..., 0, :]
         return samples._replace(**folded, where=where)
@@ -82,6 +84,10 @@ class OnHeads(Loss):
             heads = tuple(head._replace(x=clear(head.x)) for head in heads)
             masked = None if masked is None else masked | (unweighted & bad)
             given = given._replace(weights=jax.tree.map(clear, given.weights))
+        skipped = None
+        if self.weights_are_constant or targets.ignore_index is not None:
+            flags = samples.masked if self.weights_are_constant else samples.ignored
+            skipped = jnp.all(all_present(flags, given.masked), -1, keepdims=True)
         options = self.options._replace(summed=self.reduction != "none")
         if options.adapted:
             a, b, _ = operands[-1]
@@ -89,7 +95,7 @@ class OnHeads(Loss):
                 *heads,
                 Head(projected(heads[0].x, a, options.precision, options.dtype), b, None),
             )
-        losses, statistics = fused(self.objective, heads, given, options)
+        losses, statistics = fused(self.objective, heads, given, options, skipped)
 
         def shown(statistic: Array) -> Array:
             axes = () if statistic.shape == masked.shape else (-1,)  # Of a label, or of a token.
@@ -120,6 +126,8 @@ def loss_on_heads(
     *tokens, length = options.logits_shape(heads)
     if objective.several_labels:
         tokens.append(targets.labels.shape[-1])
+    mask = targets.sample_weights
+    is_constant = mask is not None and not is_floating(as_array("sample_weights", mask).dtype)
     weights = targets.class_weights
     weights = None if weights is None else as_real("class_weights", weights)
     targets = targets._replace(
@@ -132,7 +140,7 @@ def loss_on_heads(
         targets = check_targets(targets, reduction, tuple(tokens), classes.count(length))
     if classes.axis_name is None:
         targets = check_where(targets, (*tokens, length), len(tokens))
-    return OnHeads(name, reduction, classes, objective, options)(heads, targets)
+    return OnHeads(name, reduction, classes, objective, options, is_constant)(heads, targets)
 
 
 def head_loss(

@@ -30,6 +30,7 @@ class Samples(NamedTuple):
     class_unit: Tree = 1.0  # Times `class_weights`, it gives the scale of `class_weight`.
     where: Array | None = None
     scalars: Tree = None
+    ignored: Tree = None
 
 
 def _same_value(a: Array, b: Array) -> Array:
@@ -118,5 +119,12 @@ def _weigh_labelled(
     factor, divisor, *_ = weigh_samples(weights, given.shape, reduction, dtype, class_weight)
     labels = jnp.where(in_range | ignored, labels, -1)
     return Samples(
-        factor * validity, divisor, labels, weights == 0, class_weights, class_weight, unit
+        factor * validity,
+        divisor,
+        labels,
+        weights == 0,
+        class_weights,
+        class_weight,
+        unit,
+        ignored=ignored,
     )

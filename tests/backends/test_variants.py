@@ -40,8 +40,8 @@ CALLER_OF = {name: BY_NAME[label] for label, names in CALLERS.items() for name i
 # The others change only a head that is large, sharded or in half precision.
 HEADS = dict.fromkeys(["take_part", "put_part"], ((64, 8, 4096), "bfloat16", {"chunk_size": 16}))
 HEADS["in_order"] = (8, 4, 8), "float32", {"optimize": "speed"}
-HEADS["sweep_tokens"] = (1024, 2, 2**16), "float32", {}
-HEADS["sweep_classes"] = (8, 2, 5120), "float32", {}
+HEADS["sweep_tokens"] = HEADS["sweep_classes"] = (2048, 2, 4096), "float32", {"ignore_index": 0}
+HEADS["multiply_out"] = (2048, 2, 4096), "float32", {"ignore_index": 0, "optimize": "speed"}
 
 
 def program_that_calls(name):
@@ -51,6 +51,11 @@ def program_that_calls(name):
     shape, dtype, options = HEADS[name]
     inputs, labels = samples.drawn(peers.HEAD.arguments(shape, dtype))
     loss = functools.partial(jaxops.linear_cross_entropy, **{"optimize": "memory"} | options)
+    if name == "multiply_out":
+        return jax.value_and_grad(lambda *a: loss(*a, reduction="none").mean(), (0, 1)), [
+            *inputs,
+            *labels,
+        ]
     if name == "in_order":
         inputs = jax.device_put(
             inputs, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))

@@ -16,6 +16,7 @@ from jaxops._heads.backward import sweep_classes
 from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import add_outer_products
 from jaxops._heads.plans import Plan
+from jaxops._heads.stored import multiply_out
 
 _BLOCK = 2**19
 
@@ -24,10 +25,12 @@ def _tokens_per_chunk(plan: Plan, hidden: int, classes: int, heads: int) -> int:
     return max(2**24 // (max(classes, 2 * hidden) * heads), 256, min(hidden // 4, 1024))
 
 
-sweep_tokens.variant("cpu")(
-    functools.partial(sweep_tokens.plain, tokens_per_chunk=_tokens_per_chunk)
-)
-sweep_classes.variant("cpu")(functools.partial(sweep_classes.plain, least_classes=512))
+for _sweep, _sizes in (
+    (sweep_tokens, {"tokens_per_chunk": _tokens_per_chunk}),
+    (sweep_classes, {"least_classes": 512}),
+    (multiply_out, {}),
+):
+    _sweep.variant("cpu")(functools.partial(_sweep.plain, least_tokens=256, **_sizes))
 
 
 @add_outer_products.variant("cpu")
