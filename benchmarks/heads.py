@@ -20,7 +20,7 @@ LAYOUTS = {
 }
 
 
-def _setting(shape, dtype):
+def setting_of(shape, dtype):
     return f"{'x'.join(map(str, shape))} {dtype}"
 
 
@@ -30,7 +30,7 @@ def _logging(x, kernel, labels):
 
 
 def head(its_peers, shape, dtype, gradient=True):
-    setting = _setting(shape, dtype) + " forward" * (not gradient)
+    setting = setting_of(shape, dtype) + " forward" * (not gradient)
     work = Work.of(its_peers, races("head")[its_peers], setting, shape, dtype, gradient)
     if its_peers is peers.HEAD and gradient:
         work.ours[f"linear_cross_entropy(logging) {setting}"] = _logging
@@ -46,7 +46,7 @@ def tied(shape, dtype):
     tokens, hidden, words = shape
     ours = functools.partial(jaxops.linear_cross_entropy, transposed=True)
     return Work(
-        {f"linear_cross_entropy(tied) {_setting(shape, dtype)}": ours},
+        {f"linear_cross_entropy(tied) {setting_of(shape, dtype)}": ours},
         {name: on_table(loss) for name, loss in peers.HEAD.baselines.items()},
         [Sample((tokens, hidden), dtype), samples.kernel((words, hidden), dtype, hidden_axis=-1)],
         [samples.labels((tokens,), words)],
@@ -83,7 +83,7 @@ def ways_to_call():
         ours = functools.partial(jaxops.linear_cross_entropy, **options)
         kernel = samples.kernel((words, hidden) if transposed else (hidden, words), dtype)
         inputs = [Sample((*tokens, hidden), dtype), kernel]
-        name = f"{name}, {_setting((*tokens, hidden, words), dtype)}"
+        name = f"{name}, {setting_of((*tokens, hidden, words), dtype)}"
         baselines = {"stock": wrap(peers.HEAD.stock), "tuned": wrap(peers.HEAD.tuned)}
         return Work({name: wrap(ours)}, baselines, inputs, [samples.labels(tokens, words)])
 

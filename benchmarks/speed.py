@@ -12,7 +12,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import attention, command, heads, linen_models, steps
+from benchmarks import attention, command, fine_tuning, heads, linen_models, steps
 from benchmarks.measuring import Contender, compiled, in_jax, in_torch, race, torch
 from benchmarks.work import Work
 from catalog import models, peers, samples
@@ -131,6 +131,9 @@ def losses():
     )
     for dtype, gradient in itertools.product(DTYPES, MODES.values()):
         yield timed(heads.head(peers.HEAD, (4096, 256, 32768), dtype, gradient), 3)
+    yield from (
+        timed(work, 5) for work in fine_tuning.against_no_skipping((4096, 256, 32768), "float32")
+    )
     for its_peers in (peers.LOG_PROBS, peers.DISTILLING_HEAD):
         yield timed(heads.head(its_peers, (4096, 512, 32768), "float32"), 3)
         yield timed(heads.head(its_peers, (4096, 896, 151936), "float32"), 0)

@@ -22,6 +22,11 @@ def bits(shape, dtype):
     return Sample(shape, dtype, scale=None, seed=1)
 
 
+def mask(length, share, axes=()):
+    """Booleans, of which exactly this share is True, at random places."""
+    return Sample((length,), "bool", share, axes=axes)
+
+
 def labels(shape, classes, axes=()):
     return Sample(shape, "int32", classes, axes=axes)
 
@@ -40,7 +45,9 @@ def map_samples(f, tree):
 @functools.lru_cache(8)
 def _draw(sample):
     rng = np.random.default_rng(sample.seed)
-    if sample.scale is None or np.issubdtype(jax.numpy.dtype(sample.dtype), np.integer):
+    if sample.dtype == "bool":
+        values = rng.permutation(*sample.shape) < round(sample.scale * sample.shape[0])
+    elif sample.scale is None or np.issubdtype(jax.numpy.dtype(sample.dtype), np.integer):
         values = rng.integers(0, sample.scale or 2, sample.shape)
     else:
         values = rng.standard_normal(sample.shape, np.float32) * sample.scale

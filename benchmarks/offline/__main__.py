@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from benchmarks import attention, command, heads, linen_models, llama
+from benchmarks import attention, command, fine_tuning, heads, linen_models, llama
 from benchmarks.offline.targets import TARGETS
 from benchmarks.work import Work
 from catalog import peers, samples
@@ -40,6 +40,7 @@ def works():
         yield heads.head(its_peers, (8192, 2048, 131072), DTYPE)
     for layout in heads.LAYOUTS:
         yield heads.on_mesh(layout, (16384, 4096, 128256), DTYPE)
+    yield from fine_tuning.for_accelerators()
     yield from attention.for_accelerators()
     yield from llama.steps()
     yield from linen_models.for_accelerators()
