@@ -52,6 +52,8 @@ def fused(
 
 def _prepared(head: Head, products: Products, options: Options) -> Head:
     """Does to the kernel, once, what every chunk of tokens would otherwise do again."""
+    if options.gathers_by_blocks:
+        return head
     kernel = head.kernel if options.optimize == "memory" else cast(head.kernel, products.operand)
     return head._replace(kernel=unsharded_along(kernel, int(products.transposed)))
 

@@ -101,7 +101,8 @@ def sweep_tokens(
     every_products = options.products(heads)
 
     def logits_of(head: Head, products: Products, wants: Head) -> Array:
-        if head.kernel.dtype != products.forward and (plan == "recompute" or not any(wants)):
+        converts = head.kernel.dtype != products.forward and (plan == "recompute" or not any(wants))
+        if converts or options.gathers_by_blocks:
             return logits_by_blocks(head, products, options)
         return products.logits(head)
 

@@ -40,6 +40,7 @@ class Options(NamedTuple):
     dtype: np.dtype | None
     adapted: bool  # Whether the last head is a low-rank adapter, whose logits join the first's.
     token_shards: Shape | None  # For the last axes of the tokens, if an explicit mesh tells.
+    hidden_is_whole: bool  # Whether an explicit mesh tells that no kernel is split along it.
     summed: bool = False
     devices: int | None = None  # None if no mesh tells.
 
@@ -51,6 +52,12 @@ class Options(NamedTuple):
         wide = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(heads)))
         pairs = zip(heads, self.transposed, strict=True)
         return tuple(Products.of(*pair, self.precision, wide, self.dtype) for pair in pairs)
+
+    @property
+    def gathers_by_blocks(self) -> bool:
+        """Whether a product with a whole kernel could break the promise of "memory"."""
+        is_spread = self.devices not in (None, 1)
+        return self.optimize == "memory" and is_spread and not self.hidden_is_whole
 
     @property
     def outputs(self) -> int:
@@ -106,9 +113,15 @@ def check_heads(
         hidden, length = heads[0].kernel.shape[:: -1 if transposed[0] else 1]
         heads = *heads, _check_low_rank(low_rank, hidden, length, dtype)
         transposed = *transposed, False
-    shards = explicit_shards(heads[0].x)
-    chosen = precision, classes, optimize, chunk_size, dtype
-    return heads, Options(transposed, *chosen, adapted, shards[:-1] or None if shards else None)
+    chosen = precision, classes, optimize, chunk_size, dtype, adapted
+    return heads, Options(transposed, *chosen, *_known_layout(heads, transposed))
+
+
+def _known_layout(heads: Sequence[Head], transposed: Sequence[bool]) -> tuple[Shape | None, bool]:
+    of_x, *of_kernels = map(explicit_shards, (heads[0].x, *(head.kernel for head in heads)))
+    pairs = zip(of_kernels, transposed, strict=True)
+    is_whole = all(shards is not None and shards[flag] == 1 for shards, flag in pairs)
+    return (of_x or ())[:-1] or None, is_whole
 
 
 def _check_low_rank(low_rank: Tree, hidden: int, classes: int, dtype: np.dtype | None) -> Head:

@@ -61,7 +61,8 @@ def choose_plan(
     kernel_dtype = head.kernel.dtype if options.optimize == "memory" else products.operand
     converts_kernel = kernel_dtype != products.backward
     sums_tokens = any(wanted[i].kernel or wanted[i].bias for i in live)
-    if not (wants.kernel or converts_kernel) and (options.summed or not sums_tokens):
+    copies_kernel = converts_kernel or options.gathers_by_blocks
+    if not (wants.kernel or copies_kernel) and (options.summed or not sums_tokens):
         return "accumulate", "the kernel is frozen, so nothing large is summed"
     if options.optimize == "memory":
         return "recompute", "it holds nothing of the size of the kernel or the logits"

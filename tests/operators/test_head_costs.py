@@ -166,3 +166,13 @@ def test_the_choice_of_plan(plan, sizes, dtype, options, caplog):
     step = jax.grad(lambda *a: jaxops.linear_cross_entropy(*a, **options).sum(), wanted)
     jax.eval_shape(step, *head_arrays(*sizes, dtype))
     assert f"takes the plan {plan!r}, because " in caplog.text
+
+
+@pytest.mark.parametrize("trained", [(0, 1), (0,)])
+def test_memory_never_gathers_a_kernel_that_is_split_along_the_hidden_axis(trained):
+    split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+    arrays = [a.update(sharding=split) for a in head_arrays(256, 2048, 65536)]
+    loss = functools.partial(jaxops.linear_cross_entropy, optimize="memory")
+    step = jax.jit(jax.value_and_grad(loss, trained), out_shardings=(None, split))
+    held = step.lower(*arrays).compile().memory_analysis().temp_size_in_bytes
+    assert held < 4 * arrays[1].size / 2
