@@ -60,7 +60,11 @@ def _in_order(*arrays: Tree) -> Tree:
 
 
 for _sweep in (sweep_tokens, sweep_classes, multiply_out):
-    _sweep.variant("gpu", "tpu")(functools.partial(_sweep.plain, least_tokens=1024))
+    _skipping = functools.partial(_sweep.plain, least_tokens=1024)
+    _sweep.variant("tpu")(_skipping)
+    _sweep.variant("gpu")(
+        _skipping if _sweep is sweep_classes else functools.partial(_skipping, pads=True)
+    )
 
 
 def _attention(

@@ -35,7 +35,7 @@ def _take_head(head: Head, products: Products, grouping: Grouping, block: Chunk)
 
 
 def logits_by_blocks(head: Head, products: Products, options: Options) -> Array:
-    """Computes the logits from a kernel that must be converted or gathered, without a whole copy of it."""
+    """Computes the logits without a whole copy of a kernel that must be converted or gathered."""
     grouping = Grouping.of((head.kernel.shape[products.class_axis],), options.possible_shards)
 
     def step(_: None, block: Chunk) -> tuple[None, Array]:

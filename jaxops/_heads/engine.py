@@ -129,7 +129,9 @@ def _with_rule(
         wanted: Tree, heads: tuple[Head, ...], given: Given, count: Tree
     ) -> tuple[Tree, Tree]:
         wanted[1].check_wanted()
-        plan, reason = choose_plan(objective, options, shapes, *wanted[:2], count is not None)
+        plan, reason = choose_plan(
+            objective, options, shapes, wanted[0], wanted[1], count is not None
+        )
         if differentiated := any_leaf(wanted):
             logger.debug("The gradient of %s takes the plan %r, because %s.", label, plan, reason)
         else:
@@ -158,7 +160,7 @@ def _with_rule(
         d_weights = d_terms = None
         if d_losses is not None:
             d_weights, d_terms = jax.vjp(weigh, given.weights, swept.summary.terms)[1](d_losses)
-        plan, _ = choose_plan(objective, options, shapes, *wanted[:2], count is not None)
+        plan, _ = choose_plan(objective, options, shapes, wanted[0], wanted[1], count is not None)
         if plan != "recompute" and not jax.tree.leaves(d_statistics):
             d_losses = options.classes.across_shards(d_losses)
             if plan == "accumulate":  # It scales before it rounds, for float16's sake.

@@ -14,11 +14,11 @@ from jaxops._core.chunks import Chunk, Grouping, walk_chunks
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.types import Function, Tree
 from jaxops._heads.backward import logits_by_blocks
-from jaxops._heads.linear import Head, Products
+from jaxops._heads.linear import Head, Products, first_classes
 from jaxops._heads.objective import Given, Objective, Summary
 from jaxops._heads.options import Options
 from jaxops._heads.packing import rows_per_step
-from jaxops._heads.plans import Plan, stored_dtype
+from jaxops._heads.plans import Plan, stored_classes, stored_dtype
 
 
 class Swept(NamedTuple):
@@ -80,10 +80,12 @@ def sweep_tokens(
     differentiated: bool,
     tokens_per_chunk: Function = _tokens_per_chunk,
     least_tokens: int | None = None,
+    pads: bool = False,
 ) -> Swept:
     """Summarizes all rows. Under "accumulate" and "store", one output has `wanted` gradients.
 
-    A `count` says that the tokens are packed. With `least_tokens`, the walk stops there.
+    A `count` says that the tokens are packed. With `least_tokens`, the walk stops there. With
+    `pads`, the kernels are padded to the width of the stored rows, once and not in every chunk.
     """
     size = _chunk_size(options, heads, wanted, plan, tokens_per_chunk)
     shape = heads[0].x.shape[:-1]
@@ -94,17 +96,22 @@ def sweep_tokens(
     rows, needed = grouping.rows if size is None else size // grouping.parts, None
     if count is not None and least_tokens is not None:
         rows, needed = min(rows, rows_per_step(shape, least_tokens, options)), count
+    every_products, classes = options.products(heads), options.logits_shape(heads)[-1]
+    width = stored_classes(options, heads, wanted) if plan == "store" else classes
+    if pads:
+        heads = tuple(
+            each.padded(head, width) for each, head in zip(every_products, heads, strict=True)
+        )
     per_token = [head.x for head in heads], given.per_token
     per_token = jax.tree.map(lambda a: grouping.split(a, -2), per_token)
     broadcast = [head.bias for head in heads], given.broadcast
     output = next((options.output_of(i) for i, wants in enumerate(wanted) if any(wants)), 0)
-    every_products = options.products(heads)
 
     def logits_of(head: Head, products: Products, wants: Head) -> Array:
         converts = head.kernel.dtype != products.forward and (plan == "recompute" or not any(wants))
         if converts or options.gathers_by_blocks:
-            return logits_by_blocks(head, products, options)
-        return products.logits(head)
+            return first_classes(logits_by_blocks(head, products, options), classes, -1)
+        return first_classes(products.logits(head), classes, -1)
 
     def pull_head(
         chunk: Chunk, d_logits: Array, head: Head, products: Products, wants: Head, sums: Head
@@ -130,7 +137,8 @@ def sweep_tokens(
             return sums, Swept(summary)
         d_logits = objective.pull_raw(logits, here, summary.saved, here.weights, None)[0][output]
         if plan == "store":
-            return sums, Swept(summary, None, cast(d_logits, stored_dtype(options, heads, wanted)))
+            rounded = cast(d_logits, stored_dtype(options, heads, wanted))
+            return sums, Swept(summary, None, first_classes(rounded, width, -1))
         pull = functools.partial(pull_head, chunk, d_logits)
         d_xs, sums = zip(*map(pull, parts, every_products, wanted, sums), strict=True)
         return sums, Swept(summary, d_xs)

@@ -32,6 +32,14 @@ class Head(NamedTuple):
     bias: Tree
 
 
+def first_classes(array: Array, classes: int, axis: int) -> Array:
+    """Cuts or pads an axis to this length."""
+    if (length := array.shape[axis]) == classes:
+        return array
+    widths = [(0, (classes - length) * (i == axis % array.ndim), 0) for i in range(array.ndim)]
+    return lax.pad(array, jnp.zeros((), array.dtype), widths)
+
+
 def _outer_products(
     x: Array, d_logits: Array, transposed: bool, precision: PrecisionLike, dtype: np.dtype
 ) -> Array:
@@ -83,6 +91,11 @@ class Products(NamedTuple):
     def class_axis(self) -> int:
         """The kernel's axis of classes."""
         return -2 if self.transposed else -1
+
+    def padded(self, head: Head, classes: int) -> Head:
+        """Appends classes of zeros, up to so many."""
+        bias = None if head.bias is None else first_classes(head.bias, classes, -1)
+        return Head(head.x, first_classes(head.kernel, classes, self.class_axis), bias)
 
     def logits(self, head: Head) -> Array:
         z = self._contract(head.x, head.kernel, int(self.transposed), self.forward)

@@ -30,6 +30,13 @@ def stored_dtype(options: Options, heads: Sequence[Head], wanted: Sequence[Head]
     return max((each.backward for each, wants in pairs if any(wants)), key=lambda d: d.itemsize)
 
 
+def stored_classes(options: Options, heads: Sequence[Head], wanted: Sequence[Head]) -> int:
+    """Returns the width of the stored rows. A GPU would copy bfloat16 rows to align them."""
+    classes = options.logits_shape(heads)[-1]
+    aligns = stored_dtype(options, heads, wanted).itemsize == 2 and options.possible_shards == 1
+    return -(-classes // 8) * 8 if aligns else classes
+
+
 def choose_plan(
     objective: Objective,
     options: Options,

@@ -7,7 +7,7 @@ from jaxops._core.arrays import cast, summed_like
 from jaxops._core.chunks import Chunk, Grouping, walk_chunks
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.types import Tree
-from jaxops._heads.linear import Head, Products, sum_of_groups
+from jaxops._heads.linear import Head, Products, first_classes, sum_of_groups
 from jaxops._heads.options import Options
 from jaxops._heads.packing import rows_per_step
 
@@ -32,25 +32,40 @@ def multiply_out(
     wants: Head,
     dtype: np.dtype,
     least_tokens: int | None = None,
+    pads: bool = False,
 ) -> Head:
     """Returns a head's gradients from `scale * d_logits`. The kernel's is in `dtype`.
 
-    With `least_tokens`, the products stop after `count` packed rows.
+    With `least_tokens`, the products stop after `count` packed rows. The stored rows may be
+    padded. With `pads`, so is the kernel; otherwise they are cut.
     """
-    scaled = scale * cast(d_logits, products.wide)
-    d_bias = summed_like(scaled, head.bias) if wants.bias else None
-    if count is not None and least_tokens is not None:
-        size = rows_per_step(head.x.shape[:-1], least_tokens, options)
-        d_x = _counted_d_x(d_logits, scale, head, products, count, size) if wants.x else None
-        if not wants.kernel:
-            return Head(d_x, None, d_bias)
-        d_x, d_logits = in_order(d_x, d_logits)
-        counted = d_logits, scale, head.x, products, count, size
-        return Head(d_x, _counted_d_kernel(*counted, options, dtype), d_bias)
-    d_x = cast(products.scaled_d_x(scale, d_logits, head.kernel), head.x.dtype) if wants.x else None
+    classes, d_bias = head.kernel.shape[products.class_axis], None
+    if wants.bias:
+        d_bias = summed_like(
+            scale * cast(first_classes(d_logits, classes, -1), products.wide), head.bias
+        )
+    if pads:
+        head = products.padded(head, d_logits.shape[-1])
+    else:
+        d_logits = first_classes(d_logits, classes, -1)
+    d_x = d_kernel = None
     # A kernel that was gathered is freed after `d_x`, and its gradient can take its place.
-    d_x, rounded = in_order(d_x, cast(scaled, products.backward))
-    return Head(d_x, products.d_kernel(head.x, rounded, dtype) if wants.kernel else None, d_bias)
+    if count is not None and least_tokens is not None:
+        counted = products, count, rows_per_step(head.x.shape[:-1], least_tokens, options)
+        if wants.x:
+            d_x = _counted_d_x(d_logits, scale, head, *counted)
+        d_x, d_logits = in_order(d_x, d_logits)
+        if wants.kernel:
+            d_kernel = _counted_d_kernel(d_logits, scale, head.x, *counted, options, dtype)
+    else:
+        if wants.x:
+            d_x = cast(products.scaled_d_x(scale, d_logits, head.kernel), head.x.dtype)
+        d_x, rounded = in_order(d_x, cast(scale * cast(d_logits, products.wide), products.backward))
+        if wants.kernel:
+            d_kernel = products.d_kernel(head.x, rounded, dtype)
+    if d_kernel is not None:
+        d_kernel = first_classes(d_kernel, classes, products.class_axis)
+    return Head(d_x, d_kernel, d_bias)
 
 
 def _counted_d_x(

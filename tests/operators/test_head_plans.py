@@ -274,3 +274,29 @@ def learning_curve(plan):
 def test_a_bfloat16_model_converges_like_the_unfused_one(plan):
     assert learning_curve(None)[-1] < learning_curve(None)[0] / 50
     np.testing.assert_allclose(learning_curve(plan), learning_curve(None), 0.02)
+
+
+@pytest.mark.parametrize(
+    ("platform", "ignore_index", "transposed"),
+    [
+        case("gpu", None, True, always=True),
+        case("gpu", 0, False, always=True),
+        case("cpu", 0, True, always=False),
+    ],
+)
+def test_stored_rows_of_an_odd_width(platform, ignore_index, transposed):
+    rng, words = np.random.default_rng(0), 4099
+    x, kernel, bias = (jnp.bfloat16(rng.normal(size=s)) for s in [(1100, 4), (4, words), words])
+    labels = rng.integers(3, size=1100)
+    options = {"ignore_index": ignore_index, "transposed": transposed, "reduction": "none"}
+
+    def loss(x, kernel, bias):
+        kernel = kernel.T if transposed else kernel
+        return jaxops.linear_cross_entropy(x, kernel, labels, bias=bias, **options).sum()
+
+    with variants_of(platform), jax.set_mesh(Mesh(jax.devices()[:1], "d")):
+        found = quick_jit(jax.grad(loss, (0, 1, 2)))(*jax.device_get((x, kernel, bias)))
+    x, kernel, bias = map(np.float64, (x, kernel, bias))
+    d_z = definitions.softmax(x @ kernel + bias) - (np.arange(words) == labels[:, None])
+    d_z *= (labels != ignore_index)[:, None]
+    assert_close(jax.tree.map(np.float64, found), (d_z @ kernel.T, x.T @ d_z, d_z.sum(0)), 2**-7)
