@@ -1,11 +1,10 @@
-"""A small GPT-2 in Flax NNX that runs on jaxops or on stock JAX, Flax and Optax."""
+"""A GPT-2 in ordinary Flax NNX. With jaxops, only the import and the head differ."""
 
 import dataclasses
 
-import jax
+import flax.nnx
 import jax.numpy as jnp
 import optax
-from flax import nnx
 
 import jaxops
 import jaxops.nnx
@@ -36,48 +35,49 @@ class Config:
     stock: bool = False
 
 
-def _dropout(config, rate, rngs):
-    return (nnx.Dropout if config.stock else jaxops.nnx.Dropout)(rate, rngs=rngs)
+def _imported(config):
+    """Stands for the line `from flax import nnx`, or `from jaxops import nnx`."""
+    return flax.nnx if config.stock else jaxops.nnx
 
 
 def _layer_norm(config, rngs):
-    norm = nnx.LayerNorm if config.stock else jaxops.nnx.LayerNorm
-    return norm(
+    return _imported(config).LayerNorm(
         config.n_embd, epsilon=config.layer_norm_epsilon, use_fast_variance=False, rngs=rngs
     )
 
 
-class Block(nnx.Module):
+class Block(flax.nnx.Module):
     def __init__(self, config, rngs):
-        width, inner, self.config = config.n_embd, config.n_inner or 4 * config.n_embd, config
+        nnx, width, self.config = _imported(config), config.n_embd, config
+        inner = config.n_inner or 4 * width
         self.ln_1, self.ln_2 = _layer_norm(config, rngs), _layer_norm(config, rngs)
-        self.qkv = nnx.Linear(width, 3 * width, rngs=rngs)
-        self.out = nnx.Linear(width, width, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(
+            config.n_head,
+            width,
+            dropout_rate=config.attn_pdrop,
+            broadcast_dropout=False,
+            deterministic=False,
+            decode=False,
+            rngs=rngs,
+        )
         self.up = nnx.Linear(width, inner, rngs=rngs)
         self.down = nnx.Linear(inner, width, rngs=rngs)
-        self.attention_dropout = _dropout(config, config.attn_pdrop, rngs)
-        self.dropout = _dropout(config, config.resid_pdrop, rngs)
+        self.dropout = nnx.Dropout(config.resid_pdrop, rngs=rngs)
 
     def __call__(self, x):
-        nn = jax.nn if self.config.stock else jaxops.nn
-        batch, length, _ = x.shape
-        heads = self.qkv(self.ln_1(x)).reshape(batch, length, 3 * self.config.n_head, -1)
-        q, k, v = jnp.split(heads.swapaxes(1, 2), 3, axis=1)
-        causal = jnp.tri(length, dtype=bool)[None, None]
-        weights = nn.softmax(q @ k.mT * q.shape[-1] ** -0.5, where=causal)
-        attended = (self.attention_dropout(weights) @ v).swapaxes(1, 2).reshape(x.shape)
-        x += self.dropout(self.out(attended))
-        return x + self.dropout(self.down(nn.gelu(self.up(self.ln_2(x)))))
+        nnx = _imported(self.config)
+        x += self.dropout(self.attention(self.ln_1(x), mask=nnx.make_causal_mask(x[:1, :, 0])))
+        return x + self.dropout(self.down(nnx.gelu(self.up(self.ln_2(x)))))
 
 
-class GPT2(nnx.Module):
+class GPT2(flax.nnx.Module):
     def __init__(self, config, rngs):
-        self.config = config
+        nnx, self.config = _imported(config), config
         self.wte = nnx.Embed(config.vocab_size, config.n_embd, rngs=rngs)
         self.wpe = nnx.Embed(config.n_positions, config.n_embd, rngs=rngs)
         self.blocks = nnx.List([Block(config, rngs) for _ in range(config.n_layer)])
         self.ln_f = _layer_norm(config, rngs)
-        self.dropout = _dropout(config, config.embd_pdrop, rngs)
+        self.dropout = nnx.Dropout(config.embd_pdrop, rngs=rngs)
 
     def __call__(self, tokens):
         """The mean loss of predicting each next token. Rows end in any number of PADDING."""
@@ -94,6 +94,23 @@ class GPT2(nnx.Module):
             x @ table.T, jnp.maximum(labels, 0)
         )
         return losses.mean(where=labels != PADDING)
+
+
+def _load_attention(checkpoint, path, attention):
+    """The checkpoint joins queries, keys and values in one layer, and has no axis of heads."""
+    width = attention.in_features
+    stored = {
+        "c_attn": (attention.query, attention.key, attention.value),
+        "c_proj": (attention.out,),
+    }
+    for name, layers in stored.items():
+        outputs = len(layers) * width
+        kernels = checkpoint.take(f"{path}.{name}.weight", (width, outputs))
+        biases = checkpoint.take(f"{path}.{name}.bias", (outputs,))
+        for i, layer in enumerate(layers):
+            for parameter, joined in (layer.kernel, kernels), (layer.bias, biases):
+                part = joined[..., i * width : (i + 1) * width]
+                parameter[...] = jnp.asarray(part, jnp.float32).reshape(parameter.shape)
 
 
 def pretrained(checkpoint, stock, rngs):
@@ -116,10 +133,10 @@ def pretrained(checkpoint, stock, rngs):
     layers = {"wte": model.wte, "wpe": model.wpe, "ln_f": model.ln_f}
     for i, block in enumerate(model.blocks):
         layers |= {f"h.{i}.ln_1": block.ln_1, f"h.{i}.ln_2": block.ln_2}
-        layers |= {f"h.{i}.attn.c_attn": block.qkv, f"h.{i}.attn.c_proj": block.out}
+        _load_attention(checkpoint, f"h.{i}.attn", block.attention)
         layers |= {f"h.{i}.mlp.c_fc": block.up, f"h.{i}.mlp.c_proj": block.down}
     for path, layer in layers.items():
-        for field in nnx.state(layer, nnx.Param):
+        for field in flax.nnx.state(layer, flax.nnx.Param):
             key = f"{path}.{'bias' if field == 'bias' else 'weight'}"
             take = checkpoint.take_table if path == "wte" else checkpoint.take
             parameter = getattr(layer, field)

@@ -59,12 +59,14 @@ def test_a_llama_takes_the_defaults_of_transformers_and_a_table_stored_as_its_he
 
 def test_a_gpt2_honours_its_config():
     block = load_gpt2().blocks[0]
-    assert (block.ln_1.epsilon, block.attention_dropout.rate, block.dropout.rate) == (
+    assert (block.ln_1.epsilon, block.attention.dropout_rate, block.dropout.rate) == (
         0.5,
         0.25,
         0.1,
     )
     assert_array_equal(block.up.kernel[...], GPT2_WEIGHTS["h.0.mlp.c_fc.weight"])
+    joined = GPT2_WEIGHTS["h.0.attn.c_attn.weight"]
+    assert_array_equal(block.attention.key.kernel[...], joined[:, 4:8].reshape(4, 2, 2))
 
 
 @pytest.mark.parametrize(
