@@ -31,7 +31,7 @@ def load(model):
     tokenizer.no_truncation()
     tokenizer.no_padding()
     checkpoint = Checkpoint(config, load_file(path("model.safetensors")))
-    return checkpoint, lambda text: tokenizer.encode(text).ids
+    return checkpoint, lambda text, **options: tokenizer.encode(text, **options).ids
 
 
 def refuse(reason):

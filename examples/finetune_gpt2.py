@@ -32,7 +32,9 @@ def main(argv=None):
     if args.compare:
         model.eval()
         loss = nnx.jit(GPT2.__call__)(model, batches[0])
-        plumbing.compare_with_transformers(args.model, batches[0], loss)
+        plumbing.compare_with_transformers(
+            args.model, np.maximum(batches[0, :, :-1], 0), batches[0, :, 1:], loss
+        )
         model.train()
     return plumbing.train(model, lambda model, _, tokens: (model(tokens), {}), batches, 5e-5)
 

@@ -1,4 +1,6 @@
-"""Fine-tunes a Llama on a text: by next-token prediction, by preference, or into a smaller copy."""
+"""Fine-tunes a Llama: on a text or on chats, by preference, or into a smaller copy."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -7,34 +9,36 @@ import optax
 from flax import nnx
 
 import jaxops
-from examples import checkpoints, plumbing
+from examples import chats, checkpoints, plumbing
 from examples.llama import Config, Llama, pretrained
 
 DPO_BETA = 0.1
 
 
-def _logits(x, table):
-    return (x @ table.T).astype(jnp.float32)
-
-
 def sft(model, _, rows):
-    """Predicts each next token."""
-    (x, table), labels = model(rows[:, :-1]), rows[:, 1:]
+    """Predicts each label. Prompts and padding are ignored, and our head skips them."""
+    head, labels = model(rows.tokens, rows.segment_ids), rows.labels
+    counts = labels != chats.IGNORED
     if model.config.stock:
-        logits = _logits(x, table)
-        loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-        return loss, {"accuracy": jnp.mean(logits.argmax(-1) == labels)}
-    loss, stats = jaxops.linear_cross_entropy(x, table, labels, transposed=True, return_stats=True)
-    return loss, {"accuracy": jnp.mean(stats.predictions == labels)}
+        logits = head.logits()
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
+        loss, predictions = losses.mean(where=counts), logits.argmax(-1)
+    else:
+        ignored = None if rows.segment_ids is None else chats.IGNORED
+        loss, stats = jaxops.linear_cross_entropy(
+            head.x, head.table, labels, ignore_index=ignored, return_stats=True, **head.options
+        )
+        predictions = stats.predictions
+    return loss, {"accuracy": jnp.mean(predictions == labels, where=counts)}
 
 
 def _continuation_log_probs(model, rows):
     """Of each row's second half, given its first."""
-    (x, table), half = model(rows[:, :-1]), rows.shape[1] // 2
-    x, labels = x[:, half - 1 :], rows[:, half:]
+    head, half = model(rows[:, :-1]), rows.shape[1] // 2
+    head, labels = head._replace(x=head.x[:, half - 1 :]), rows[:, half:]
     if model.config.stock:
-        return -optax.softmax_cross_entropy_with_integer_labels(_logits(x, table), labels).sum(-1)
-    return jaxops.linear_log_probs(x, table, labels, transposed=True).sum(-1)
+        return -optax.softmax_cross_entropy_with_integer_labels(head.logits(), labels).sum(-1)
+    return jaxops.linear_log_probs(head.x, head.table, labels, **head.options).sum(-1)
 
 
 def dpo(model, reference, pairs):
@@ -49,35 +53,64 @@ def distill(student, teacher, rows):
     """Matches the teacher's distribution. The accuracy is the student's, on the text."""
     head, teacher_head, labels = student(rows[:, :-1]), teacher(rows[:, :-1]), rows[:, 1:]
     if student.config.stock:
-        log_q, log_p = (jax.nn.log_softmax(_logits(*each)) for each in (head, teacher_head))
+        log_q, log_p = (jax.nn.log_softmax(each.logits()) for each in (head, teacher_head))
         loss = optax.losses.kl_divergence_with_log_targets(log_q, log_p).mean()
         return loss, {"accuracy": jnp.mean(log_q.argmax(-1) == labels)}
-    tied = {"transposed": True}
-    loss = jaxops.linear_distillation_loss(*head, *teacher_head, teacher_transposed=True, **tied)
-    _, stats = jaxops.linear_log_probs(
-        *jax.lax.stop_gradient(head), labels, return_stats=True, **tied
+    loss = jaxops.linear_distillation_loss(
+        *head[:2], *teacher_head[:2], teacher_transposed=True, **head.options
     )
+    head = jax.lax.stop_gradient(head)
+    _, stats = jaxops.linear_log_probs(*head[:2], labels, return_stats=True, **head.options)
     return loss, {"accuracy": jnp.mean(stats.predictions == labels)}
 
 
 OBJECTIVES = {"sft": (sft, 2e-5), "dpo": (dpo, 2e-6), "distill": (distill, 1e-4)}
 
 
-def draw_batches(passages, objective, steps, batch, rng):
-    chosen = np.stack([rng.choice(len(passages), batch, replace=False) for _ in range(steps)])
-    if objective != "dpo":
-        return passages[chosen]
+def _chosen(count, args, rng):
+    return np.stack([rng.choice(count, args.batch, replace=False) for _ in range(args.steps)])
+
+
+def text_batches(text, encode, args, rng):
+    """For `dpo` they hold pairs of passages, and otherwise passages."""
+    tokens, size = np.int32(encode(text)), args.length + 1
+    needed = max(args.batch, 2 if args.objective == "dpo" else 1) * size
+    if len(tokens) < needed:
+        raise ValueError(
+            f"it has {len(tokens)} tokens, and a batch needs {needed}. Give a longer text, or "
+            "lower --batch or --length"
+        )
+    passages = tokens[: len(tokens) // size * size].reshape(-1, size)
+    chosen = _chosen(len(passages), args, rng)
+    if args.objective != "dpo":
+        return list(passages[chosen])
     others = (chosen + rng.integers(1, len(passages), chosen.shape)) % len(passages)
-    half = passages.shape[1] // 2
-    spliced = np.concatenate([passages[chosen, :half], passages[others, half:]], -1)
-    return np.stack([passages[chosen], spliced], 2)
+    spliced = np.concatenate([passages[chosen, : size // 2], passages[others, size // 2 :]], -1)
+    return list(np.stack([passages[chosen], spliced], 2))
+
+
+def chat_batches(text, encode, args, rng):
+    encode = functools.partial(encode, add_special_tokens=False)
+    rows = chats.packed(chats.read(text, encode, args.length), args.length)
+    if (count := len(rows.tokens)) < args.batch:
+        raise ValueError(f"its chats fill {count} rows. Give more, or lower --batch or --length")
+    return [chats.Rows(*(each[batch] for each in rows)) for batch in _chosen(count, args, rng)]
+
+
+def _shifted(passages):
+    passages = passages.reshape(-1, passages.shape[-1])
+    return chats.Rows(passages[:, :-1], passages[:, 1:])
 
 
 def main(argv=None):
     parser = plumbing.parser_for("finetune_llama", __doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--objective", choices=OBJECTIVES, default="sft", help="default: sft")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train only adapters of this rank")
+    parser.epilog = "With sft, a file named *.jsonl holds a chat on each line."
     args, text = plumbing.parse(parser, argv)
+    if args.lora is not None and args.lora < 1:
+        parser.error("--lora must be at least 1")
     options = {"dtype": args.dtype, "stock": args.stock}
     if args.tiny:
         model, encode = Llama(Config(**options), nnx.Rngs(args.seed)), plumbing.encode_bytes
@@ -85,25 +118,28 @@ def main(argv=None):
         checkpoint, encode = checkpoints.load(args.model)
         model = pretrained(checkpoint, **options)
 
-    tokens, size = np.int32(encode(text)), args.length + 1
-    needed = max(args.batch, 2 if args.objective == "dpo" else 1) * size
-    if len(tokens) < needed:
-        parser.error(
-            f"{args.text} has {len(tokens)} tokens, and a batch needs {needed}. Give a longer "
-            "text, or lower --batch or --length"
-        )
-    passages = tokens[: len(tokens) // size * size].reshape(-1, size)
+    has_chats = args.objective == "sft" and args.text.suffix == ".jsonl"
+    try:
+        draw = chat_batches if has_chats else text_batches
+        batches = draw(text, encode, args, np.random.default_rng(args.seed))
+    except ValueError as error:
+        parser.error(f"{args.text}: {error}")
     if args.compare:
-        loss, _ = nnx.jit(sft)(model.copy(dtype="float32"), None, passages[: args.batch])
-        plumbing.compare_with_transformers(args.model, passages[: args.batch], loss)
+        rows = batches[0] if has_chats else _shifted(batches[0])
+        loss, _ = nnx.jit(sft)(model.copy(dtype="float32"), None, rows)
+        tokens, labels, _ = chats.unpacked(rows) if has_chats else rows
+        plumbing.compare_with_transformers(args.model, tokens, labels, loss)
+    if args.objective == "sft" and not has_chats:
+        batches = list(map(_shifted, batches))
 
     frozen = None if args.objective == "sft" else model
     if frozen is not None:
         model = frozen.copy(every=2 if args.objective == "distill" else 1)
-    rng = np.random.default_rng(args.seed)
-    batches = draw_batches(passages, args.objective, args.steps, args.batch, rng)
-    objective, learning_rate = OBJECTIVES[args.objective]
-    return plumbing.train(model, objective, batches, learning_rate, frozen)
+    (objective, learning_rate), trained = OBJECTIVES[args.objective], nnx.Param
+    if args.lora:
+        model.add_adapters(args.lora, nnx.Rngs(args.seed))
+        learning_rate, trained = 10 * learning_rate, nnx.LoRAParam
+    return plumbing.train(model, objective, batches, learning_rate, frozen, trained)
 
 
 if __name__ == "__main__":

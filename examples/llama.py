@@ -1,7 +1,8 @@
-"""A Llama in Flax NNX, with scanned layers and a tied head. Its parameters are float32."""
+"""A Llama in Flax NNX, with scanned, checkpointed layers, a tied head and float32 parameters."""
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +35,7 @@ class Config:
 
 
 def _norm(config, rngs):
-    norm = nnx.RMSNorm if config.stock else jaxops.nnx.RMSNorm
+    norm = (nnx if config.stock else jaxops.nnx).RMSNorm
     return norm(config.hidden_size, epsilon=config.rms_norm_eps, dtype=config.dtype, rngs=rngs)
 
 
@@ -44,6 +45,37 @@ def _rotated(x, theta):
     angles = jnp.outer(jnp.arange(x.shape[1]), theta ** (-jnp.arange(half) / half))[None, :, None]
     cos, sin, a, b = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+
+def _attention(config, q, k, v, segment_ids):
+    """Causal, within each packed document. Rotary positions are relative, so they need no reset."""
+    if not config.stock:
+        return jaxops.dot_product_attention(q, k, v, is_causal=True, segment_ids=segment_ids)
+    ids = segment_ids
+    mask = None if ids is None else ids[:, None, :, None] == ids[:, None, None, :]
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True)
+
+
+def _adapter(config, inputs, rank, outputs, key):
+    return nnx.LoRA(inputs, rank, outputs, dtype=config.dtype, rngs=nnx.Rngs(key))
+
+
+class Head(NamedTuple):
+    """The last activations, the embedding table and its adapter, which together give the logits."""
+
+    x: jax.Array
+    table: jax.Array
+    low_rank: tuple | None
+
+    def logits(self):
+        x, table, low_rank = jax.tree.map(lambda a: a.astype(self.x.dtype), self)
+        logits = x @ table.T if low_rank is None else x @ table.T + x @ low_rank[0] @ low_rank[1]
+        return logits.astype(jnp.float32)
+
+    @property
+    def options(self):
+        """The keywords of a fused head."""
+        return {"transposed": True, "dtype": self.x.dtype, "low_rank": self.low_rank}
 
 
 class Layer(nnx.Module):
@@ -58,13 +90,18 @@ class Layer(nnx.Module):
         self.post_attention_layernorm = _norm(config, rngs)
         self.gate_proj, self.up_proj = linear(width, inner), linear(width, inner)
         self.down_proj = linear(inner, width)
+        self.adapters = nnx.Dict()
 
-    def __call__(self, x):
+    def _project(self, name, h):
+        y = getattr(self, name)(h)
+        return y + self.adapters[name](h) if name in self.adapters else y
+
+    def __call__(self, x, segment_ids):
         config, h = self.config, self.input_layernorm(x)
         heads = (*x.shape[:2], -1, config.head_width)
-        q, k, v = (project(h).reshape(heads) for project in (self.q_proj, self.k_proj, self.v_proj))
+        q, k, v = (self._project(f"{name}_proj", h).reshape(heads) for name in "qkv")
         q, k = _rotated(q, config.rope_theta), _rotated(k, config.rope_theta)
-        attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        attended = _attention(config, q, k, v, segment_ids)
         x += self.o_proj(attended.reshape(*x.shape[:2], -1))
         h = self.post_attention_layernorm(x)
         gate, up = self.gate_proj(h), self.up_proj(h)
@@ -74,17 +111,36 @@ class Layer(nnx.Module):
 class Llama(nnx.Module):
     def __init__(self, config, rngs):
         self.config = config
-        self.embed_tokens = nnx.Embed(config.vocab_size, config.hidden_size, rngs=rngs)
+        self.embed_tokens = (nnx if config.stock else jaxops.nnx).Embed(
+            config.vocab_size, config.hidden_size, dtype=config.dtype, rngs=rngs
+        )
         keys = jax.random.split(rngs.params(), config.num_hidden_layers)
         self.layers = nnx.vmap(lambda key: Layer(config, nnx.Rngs(key)))(keys)
         self.norm = _norm(config, rngs)
+        self.adapters = nnx.Dict()
 
-    def __call__(self, tokens):
-        """The last activations and the embedding table. Their product would be the logits."""
+    def __call__(self, tokens, segment_ids=None):
         graph, layers = nnx.split(self.layers)
-        x = self.embed_tokens(tokens).astype(self.config.dtype)
-        x, _ = jax.lax.scan(lambda x, layer: (nnx.merge(graph, layer)(x), None), x, layers)
-        return self.norm(x), self.embed_tokens.embedding[...].astype(self.config.dtype)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def through(x, layer):
+            return nnx.merge(graph, layer)(x, segment_ids), None
+
+        x, _ = jax.lax.scan(through, self.embed_tokens(tokens), layers)
+        low_rank = None
+        if "head" in self.adapters:
+            low_rank = self.adapters["head"].lora_a[...], self.adapters["head"].lora_b[...]
+        return Head(self.norm(x), self.embed_tokens.embedding[...], low_rank)
+
+    def add_adapters(self, rank, rngs):
+        """Adds LoRA adapters, which start at zero, to the queries, the values and the head."""
+        config = self.config
+        new = functools.partial(_adapter, config, config.hidden_size, rank)
+        for name in ("q_proj", "v_proj"):
+            keys = jax.random.split(rngs.params(), config.num_hidden_layers)
+            width = getattr(self.layers, name).out_features
+            self.layers.adapters[name] = nnx.vmap(new, in_axes=(None, 0))(width, keys)
+        self.adapters["head"] = new(config.vocab_size, rngs.params())
 
     def copy(self, every=1, **changes):
         """A copy that keeps one layer in `every`, with `changes` to the config."""

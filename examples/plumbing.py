@@ -42,40 +42,41 @@ def parse(parser, argv):
     return args, text
 
 
-def encode_bytes(text):
+def encode_bytes(text, **_):
     return list(text.encode())
 
 
-def compare_with_transformers(name, rows, loss):
-    """`loss` is ours in float32, for predicting each next token of `rows`. -100 pads a row."""
+def compare_with_transformers(name, tokens, labels, loss):
+    """`loss` is ours in float32, for predicting `labels` after `tokens`. -100 is no label."""
     import torch
     from transformers import AutoModelForCausalLM
 
-    labels = torch.tensor(rows, dtype=torch.long)
+    tokens, labels = (torch.tensor(each, dtype=torch.long) for each in (tokens, labels))
     with torch.no_grad():
         peer = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        expected = peer(labels.clamp(min=0), labels=labels).loss.item()
+        expected = torch.nn.functional.cross_entropy(peer(tokens).logits.mT, labels).item()
     print(f"loss before training: {loss:.6f}; transformers: {expected:.6f}")
     if not abs(loss - expected) <= 1e-4:
         raise SystemExit("The two losses differ by more than 1e-4.")
 
 
-def train(model, objective, batches, learning_rate, frozen=None):
+def train(model, objective, batches, learning_rate, frozen=None, trained=nnx.Param):
     """`objective(model, frozen, batch)` gives a loss and a dict of metrics. Returns the losses.
 
-    A batch is split over as many devices as divide it.
+    Only variables of the type `trained` change. A batch is split over as many devices as divide it.
     """
-    count = max(n for n in range(1, jax.device_count() + 1) if batches.shape[1] % n == 0)
+    rows = len(jax.tree.leaves(batches[0])[0])
+    count = max(n for n in range(1, jax.device_count() + 1) if rows % n == 0)
     mesh = Mesh(jax.devices()[:count], "batch")
     whole, split = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([], ["batch"]))
-    optimizer = nnx.Optimizer(model, optax.adamw(learning_rate), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, optax.adamw(learning_rate), wrt=trained)
     (graph, state), (frozen_graph, frozen) = nnx.split((model, optimizer)), nnx.split([frozen])
 
     def step(state, frozen, batch):
         (model, optimizer), (frozen,) = nnx.merge(graph, state), nnx.merge(frozen_graph, frozen)
-        (loss, metrics), gradients = nnx.value_and_grad(objective, has_aux=True)(
-            model, frozen, batch
-        )
+        (loss, metrics), gradients = nnx.value_and_grad(
+            objective, argnums=nnx.DiffState(0, trained), has_aux=True
+        )(model, frozen, batch)
         optimizer.update(model, gradients)
         return {"loss": loss} | metrics, nnx.state((model, optimizer))
 
