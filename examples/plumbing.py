@@ -54,7 +54,8 @@ def compare_with_transformers(name, tokens, labels, loss):
     tokens, labels = (torch.tensor(each, dtype=torch.long) for each in (tokens, labels))
     with torch.no_grad():
         peer = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        expected = torch.nn.functional.cross_entropy(peer(tokens).logits.mT, labels).item()
+        logits = peer(tokens).logits.flatten(0, 1)
+        expected = torch.nn.functional.cross_entropy(logits, labels.flatten()).item()
     print(f"loss before training: {loss:.6f}; transformers: {expected:.6f}")
     if not abs(loss - expected) <= 1e-4:
         raise SystemExit("The two losses differ by more than 1e-4.")
