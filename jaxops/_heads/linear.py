@@ -55,6 +55,12 @@ def add_outer_products(
     return total + _outer_products(x, d_logits, transposed, precision, total.dtype)
 
 
+@Dispatched
+def narrow_rows(x: Array) -> Array:
+    """Returns `x`, which is in half precision and about to be multiplied into float32."""
+    return x
+
+
 class Products(NamedTuple):
     """How a head multiplies. Operands are `forward` or `backward`, and results `wide`.
 
@@ -98,7 +104,8 @@ class Products(NamedTuple):
         return Head(head.x, first_classes(head.kernel, classes, self.class_axis), bias)
 
     def logits(self, head: Head) -> Array:
-        z = self._contract(head.x, head.kernel, int(self.transposed), self.forward)
+        x = head.x if self.forward == self.wide else narrow_rows(head.x)
+        z = self._contract(x, head.kernel, int(self.transposed), self.forward)
         return z if head.bias is None else z + cast(head.bias, self.wide)
 
     def d_x(self, d_logits: Array, kernel: Array) -> Array:

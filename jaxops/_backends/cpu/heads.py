@@ -14,7 +14,7 @@ from jaxops._core.sharding import visible_devices
 from jaxops._core.types import Function, Tree
 from jaxops._heads.backward import sweep_classes
 from jaxops._heads.forward import sweep_tokens
-from jaxops._heads.linear import add_outer_products
+from jaxops._heads.linear import add_outer_products, narrow_rows
 from jaxops._heads.plans import Plan
 from jaxops._heads.stored import multiply_out
 
@@ -33,6 +33,12 @@ for _sweep, _sizes in (
     _sweep.variant("cpu")(functools.partial(_sweep.plain, least_tokens=256, **_sizes))
 
 
+@narrow_rows.variant("cpu")
+def _narrow_rows(x: Array) -> Array:
+    """Hides a transposition. XLA would fold it into a product that it cannot run in bfloat16."""
+    return lax.optimization_barrier(x)
+
+
 @add_outer_products.variant("cpu")
 def _add_outer_products(total: Array, x: Array, d_logits: Array, **options: Tree) -> Array:
     """Adds block by block, since XLA cannot add a product in place without a second kernel."""
@@ -42,7 +48,7 @@ def _add_outer_products(total: Array, x: Array, d_logits: Array, **options: Tree
     shards = math.gcd(d_logits.shape[-1], visible_devices(total) or jax.device_count())
     columns = (shards, -1) if shards > 1 else (-1,)
     d_logits = d_logits.reshape(*d_logits.shape[:-1], *columns)
-    x = jnp.moveaxis(x, -1, 0)  # Inside the loop, XLA would fold this into a slower product.
+    x = _narrow_rows(jnp.moveaxis(x, -1, 0))  # In float32, the folded product is slower.
     axis = -2 if transposed else -1
 
     def step(total: Array, block: Chunk) -> tuple[Array, None]:
