@@ -42,7 +42,7 @@ def explicit_shards(x: Array) -> Shape | None:
     sharding = jax.typeof(x).sharding
     if not sharding.mesh.explicit_axes or sharding.mesh.auto_axes:
         return None
-    names = (() if entry is None else jax.tree.leaves(entry) for entry in sharding.spec)
+    names = map(jax.tree.leaves, sharding.spec.update(reduced=frozenset()))
     return tuple(math.prod(sharding.mesh.shape[name] for name in each) for each in names)
 
 

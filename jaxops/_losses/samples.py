@@ -97,7 +97,7 @@ def _weigh_labelled(
     labels = jnp.where(in_range, labels, 0)
     if targets.where is not None:
         exists = jnp.broadcast_arrays(targets.where, jnp.empty(classes.one_row(shape), bool))[0]
-        in_range &= classes.pick(exists, labels) != 0
+        in_range &= cast(classes.pick(exists, labels), np.dtype(bool))
     weights = weigh_samples(targets.sample_weights, given.shape, "none", dtype).factor
     ignored = ~in_range & (weights == 0)
     if targets.ignore_index is not None:
