@@ -14,7 +14,7 @@ from pathlib import Path
 import jax
 from tqdm import tqdm
 
-from benchmarks import attention, command, heads, linen_models, llama, speed
+from benchmarks import attention, command, fine_tuning, heads, linen_models, llama, speed
 from benchmarks.checks import checks
 from benchmarks.measuring import Contender, compiled, race
 from benchmarks.work import Work
@@ -29,7 +29,9 @@ DTYPE = "bfloat16"
 def works(small):
     """The most telling first, since a slow device may not reach the last."""
     rows = races("loss")[peers.CROSS_ENTROPY]
-    head = heads.head(peers.HEAD, (256, 64, 4096) if small else (8192, 4096, 128256), DTYPE)
+    head_shape = (256, 64, 4096) if small else (8192, 4096, 128256)
+    yield fine_tuning.masked_mean(head_shape, 0.5)
+    head = heads.head(peers.HEAD, head_shape, DTYPE)
     yield head._replace(ours=dict(list(head.ours.items())[:2]))
     shape = (64, 512) if small else (4096, 32768)
     yield Work.of(peers.CROSS_ENTROPY, rows, f"{shape[0]}x{shape[1]}", shape, DTYPE)

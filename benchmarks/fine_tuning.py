@@ -115,16 +115,15 @@ def top_k(shape, dtype, k):
     )
 
 
+def masked_mean(shape, share, devices=1):
+    baselines = {"stock": _masked_mean(_stock_log_probs), "tuned": _masked_mean(tuned.log_probs)}
+    ours = jaxops.linear_cross_entropy
+    return _counting("tuning, mean", ours, baselines, shape, "bfloat16", share, devices)
+
+
 def for_accelerators():
-    mean = functools.partial(
-        _counting,
-        "tuning, mean",
-        jaxops.linear_cross_entropy,
-        {"stock": _masked_mean(_stock_log_probs), "tuned": _masked_mean(tuned.log_probs)},
-    )
-    for share in (1, 0.5):
-        yield mean((8192, 4096, 128256), "bfloat16", share)
-    yield mean((16384, 4096, 128256), "bfloat16", 0.5, devices=4)
+    yield from (masked_mean((8192, 4096, 128256), share) for share in (1, 0.5))
+    yield masked_mean((16384, 4096, 128256), 0.5, devices=4)
     bonus = {"stock": _masked(peers.LOG_PROBS.stock), "tuned": _masked(peers.LOG_PROBS.tuned)}
     yield _counting(
         "tuning, entropy bonus", _with_bonus, bonus, (8192, 2048, 131072), "bfloat16", 0.5
