@@ -13,10 +13,11 @@ import jaxops.nnx
 from catalog.samples import Sample, labels
 
 CLASSES = 10
+_NOT_RACED = ("swish", "hard_silu", "dot_product_attention")  # Two aliases, and no activation.
 ACTIVATIONS = [
     name
     for name in jaxops.nn.__all__
-    if name in jaxops.__all__ and hasattr(flax.nnx, name) and name not in ("swish", "hard_silu")
+    if name in jaxops.__all__ and hasattr(flax.nnx, name) and name not in _NOT_RACED
 ]
 
 
