@@ -8,7 +8,6 @@ from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 from examples import chats, finetune_llama, llama, plumbing
-from tests.contract.rows import case
 
 
 def line(*contents):
@@ -56,7 +55,8 @@ def test_a_bad_line_is_named(bad, message):
         rows_of(f"{line('a', 'b')}\n\n{bad}", 128)
 
 
-@pytest.mark.parametrize("objective", [case(o, always=False) for o in finetune_llama.OBJECTIVES])
+@pytest.mark.whole_contract
+@pytest.mark.parametrize("objective", finetune_llama.OBJECTIVES)
 def test_adapters_train_alike_on_both_stacks(objective, tmp_path):
     (tmp_path / "chats.jsonl").write_text(TEXT)
     arguments = [str(tmp_path / "chats.jsonl"), "--tiny", "--steps=3", "--batch=2", "--lora=2"]
@@ -66,6 +66,7 @@ def test_adapters_train_alike_on_both_stacks(objective, tmp_path):
     assert len(set(ours)) == 3
 
 
+@pytest.mark.whole_contract
 def test_only_the_adapters_change():
     model = llama.Llama(llama.Config(stock=True), nnx.Rngs(0))
     table = np.array(model.embed_tokens.embedding[...])

@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose
 import jaxops
 from benchmarks import device, tables
 from examples import finetune_gpt2, finetune_llama
-from tests.contract.rows import case
 
 
 @pytest.fixture
@@ -52,9 +51,8 @@ def text(tmp_path):
     return str(tmp_path / "text.txt")
 
 
-@pytest.mark.parametrize(
-    "objective", [case(o, always=o == "sft") for o in finetune_llama.OBJECTIVES]
-)
+@pytest.mark.whole_contract
+@pytest.mark.parametrize("objective", finetune_llama.OBJECTIVES)
 def test_a_tiny_llama_trains_alike_on_both_stacks(text, objective, capsys):
     arguments = [
         text,
@@ -83,6 +81,7 @@ def test_the_llama_example_explains_bad_input(text, tmp_path, capsys):
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.whole_contract
 def test_the_speed_benchmark_writes_its_data(run, tmp_path):
     run("benchmarks.speed", r"^relu 2\^14 float32 gradient", "--output", tmp_path / "speed.json")
     (results,) = json.loads((tmp_path / "speed.json").read_text())["results"].values()
@@ -90,6 +89,7 @@ def test_the_speed_benchmark_writes_its_data(run, tmp_path):
     assert results["jaxops"]["saved_bytes"] == 2**14
 
 
+@pytest.mark.whole_contract
 def test_the_device_command_checks_times_and_feeds_the_report(tmp_path):
     arguments = [r"^cross_entropy (64x|bfloat16|on)", "--small", f"--output={tmp_path}/cpu.json"]
     assert device.main(arguments) == 0

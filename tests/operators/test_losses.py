@@ -11,6 +11,7 @@ import jaxops
 from catalog import definitions
 from catalog.probe import Probe, S, T
 from tests.compiling import quick_jit
+from tests.contract.rows import case
 
 LABELLED = ["nll_loss", "cross_entropy", "linear_cross_entropy"]
 BINARY = "binary_cross_entropy_with_logits"
@@ -58,7 +59,9 @@ def random_problem(name, rng):
     return arrays | weighting, options | sometimes(chunk_size=int(rng.integers(1, 9)))
 
 
-@pytest.mark.parametrize("name", [*LABELLED, BINARY])
+@pytest.mark.parametrize(
+    "name", [case(name, always=name in ("nll_loss", BINARY)) for name in [*LABELLED, BINARY]]
+)
 @settings(max_examples=12)
 @given(seed=st.integers(0, 2**32))
 def test_random_combinations_of_options(name, seed):

@@ -146,7 +146,7 @@ def test_every_operator_has_cases():
 @pytest.mark.parametrize(
     "case",
     [
-        rows.case(c, id=c.name, always="attention" not in c.name or i % 16 == 0)
+        rows.case(c, id=c.name, always=i % (32 if "attention" in c.name else 3) == 0)
         for i, c in enumerate(CASES)
     ],
 )
