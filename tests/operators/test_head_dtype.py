@@ -36,16 +36,19 @@ def test_the_operands_are_rounded_and_the_kernels_gradient_is_not(plan, dtype):
     x, kernel, labels = operands()
     options = {"reduction": "sum", "dtype": dtype} | PLANS[plan]
 
-    def loss(kernel):
+    def loss(x, kernel):
         return jaxops.linear_cross_entropy(x, kernel, labels, **options).sum()
 
-    value, gradient = quick_jit(jax.value_and_grad(loss))(kernel)
+    value, (d_x, gradient) = quick_jit(jax.value_and_grad(loss, (0, 1)))(x, kernel)
     with x64():
-        exact = jax.value_and_grad(unfused, 1)(rounded(x, dtype), rounded(kernel, dtype), labels)
+        exact = jax.value_and_grad(unfused, (0, 1))(
+            rounded(x, dtype), rounded(kernel, dtype), labels
+        )
         exact = jax.device_get(exact)
     assert gradient.dtype == np.float32
     np.testing.assert_allclose(value, exact[0], 1e-6)
-    np.testing.assert_allclose(gradient, exact[1], 1e-5, 2e-6)
+    np.testing.assert_allclose(gradient, exact[1][1], 1e-5, 2e-6)
+    np.testing.assert_allclose(d_x, exact[1][0], float(jnp.finfo(dtype).eps) / 2, 2e-6)
 
 
 def test_every_product_of_a_large_head_takes_the_dtype():

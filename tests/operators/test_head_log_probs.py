@@ -44,7 +44,8 @@ def temperatures(*shape):
     ],
 )
 def test_a_temperature_for_each_sequence_or_token(shape, plan, trained):
-    check(arguments(plan) | {"temperature": temperatures(*shape)}, trained)
+    overlapping = {"chunk_size": 12} if plan == "recompute" else {}
+    check(arguments(plan) | overlapping | {"temperature": temperatures(*shape)}, trained)
 
 
 def test_a_bad_temperature_is_refused_or_spoils_its_own_sequence():

@@ -96,6 +96,18 @@ def test_the_products_cover_the_counted_tokens_and_no_more(plan, platform, monke
     jax.clear_caches()
 
 
+def test_forward_mode_reads_no_row_that_was_left_out():
+    (x, kernel, bias), counts = operands(np.random.default_rng(0)), np.arange(TOKENS) % 7 == 0
+    labels = np.where(counts, 3, -1)
+
+    def log_probs(x):
+        return jaxops.linear_log_probs(x, kernel, labels, bias=bias, ignore_index=-1)
+
+    d_z, p = np.float64(x) @ kernel, definitions.softmax(np.float64(x) @ kernel + bias)
+    _, slopes = quick_jit(lambda x: jax.jvp(log_probs, (x,), (x,)))(x)
+    assert_close(slopes, counts * (d_z[:, 3] - (p * d_z).sum(-1)))
+
+
 def loops_of_traced_length(f, *arrays, platform="cpu"):
     lowered = jax.jit(f).trace(*arrays).lower(lowering_platforms=(platform,))
     return len(set(re.findall(r"needed_chunks_of_\d+", lowered.as_text(debug_info=True))))
