@@ -96,7 +96,7 @@ def _weigh_labelled(
     in_range = _same_value(given, labels) & (labels >= 0) & (labels < classes.count(shape[axis]))
     labels = jnp.where(in_range, labels, 0)
     if targets.where is not None:
-        exists = jnp.broadcast_arrays(targets.where, jnp.empty(classes.one_row(shape), bool))[0]
+        exists = jnp.broadcast_to(targets.where, shape)  # Or a split mask would be gathered.
         in_range &= cast(classes.pick(exists, labels), np.dtype(bool))
     weights = weigh_samples(targets.sample_weights, given.shape, "none", dtype).factor
     ignored = ~in_range & (weights == 0)

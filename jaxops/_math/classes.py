@@ -63,6 +63,9 @@ class Classes(NamedTuple):
         """Returns each row's labelled entry. Rows broadcast, and a negative label picks class 0."""
         (axis,) = self.axes
         labels = jnp.maximum(labels, 0)
+        if self.axis_name is None and x.shape == self.one_row(x.shape) and labels.shape[axis] == 1:
+            # The gradient of the general form would gather the labels from all devices.
+            return jnp.expand_dims(x.ravel()[labels.squeeze(axis)], axis)
         if self.axis_name is None:
             return jnp.take_along_axis(x, labels, axis, mode="promise_in_bounds")
         local = labels - self._first(x.shape[axis])
