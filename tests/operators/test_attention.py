@@ -130,6 +130,12 @@ def test_random_options_in_an_accelerators_tiles(seed):
         check_call(*random_call(seed, lengths=(1100, 1300)))
 
 
+def test_overlapping_tiles_and_the_gradient_of_the_logsumexp():
+    rng = np.random.default_rng(0)
+    arrays = {name: normal(rng, 1201, 1, 4) for name in FLOATS[:3]}
+    check_call(arrays, {"return_logsumexp": True})
+
+
 def column(*numbers, dtype=np.float32):
     return jnp.array(numbers, dtype).reshape(-1, 1, 1)
 

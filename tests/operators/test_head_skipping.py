@@ -5,6 +5,7 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -15,6 +16,9 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from catalog import definitions
 from catalog.probe import ORIGIN, Probe, S, T, differentiate
+from jaxops._heads.objective import Summary
+from jaxops._losses.on_heads import head_loss
+from jaxops._losses.shell import RowLoss
 from tests.compiling import quick_jit
 from tests.contract.rows import assert_close, case
 from tests.contract.test_transformations import results_of
@@ -96,16 +100,27 @@ def test_the_products_cover_the_counted_tokens_and_no_more(plan, platform, monke
     jax.clear_caches()
 
 
+class LogTotal(RowLoss):
+    """Its gradient divides by what it saves, which is 0 in a row that was never computed."""
+
+    def summarize(self, logits, given):
+        total = logits[0].classes.sum(jnp.exp(logits[0].values))
+        return Summary(jnp.log(total), total)
+
+    def pull(self, logits, given, saved, d_terms, d_statistics):
+        return [d_terms * jnp.exp(logits[0].values) / saved], None
+
+
 def test_forward_mode_reads_no_row_that_was_left_out():
-    (x, kernel, bias), counts = operands(np.random.default_rng(0)), np.arange(TOKENS) % 7 == 0
-    labels = np.where(counts, 3, -1)
+    (x, kernel, _), counts = operands(np.random.default_rng(0)), np.arange(TOKENS) % 7 == 0
+    options = {"sample_weights": counts, "reduction": "none", "optimize": "memory"}
 
-    def log_probs(x):
-        return jaxops.linear_log_probs(x, kernel, labels, bias=bias, ignore_index=-1)
+    def losses(kernel):
+        return head_loss("log_total", LogTotal(), x, kernel, np.zeros(TOKENS, int), **options)
 
-    d_z, p = np.float64(x) @ kernel, definitions.softmax(np.float64(x) @ kernel + bias)
-    _, slopes = quick_jit(lambda x: jax.jvp(log_probs, (x,), (x,)))(x)
-    assert_close(slopes, counts * (d_z[:, 3] - (p * d_z).sum(-1)))
+    z = np.float64(x) @ kernel
+    _, slopes = quick_jit(lambda kernel: jax.jvp(losses, (kernel,), (kernel,)))(kernel)
+    assert_close(slopes, counts * (definitions.softmax(z) * z).sum(-1))
 
 
 def loops_of_traced_length(f, *arrays, platform="cpu"):
