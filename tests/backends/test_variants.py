@@ -25,7 +25,7 @@ CALLERS = {
     "tanh": "tanh_slope",
     "tanh_shrink": "tanh_shrink",
     "dropout": "uniform_draws successes",
-    "softmax": "softmax_value softmax_forward softmax_backward pull_softmax",
+    "softmax": "softmax_value softmax_forward pull_softmax",
     "log_softmax": "log_softmax_forward log_softmax_backward cotangent_sum exponentials",
     "rms_norm": "measure_rows",
     "layer_norm": "weighted_sum standardized_sum",
@@ -50,6 +50,9 @@ def program_that_calls(name):
     """A function and its arguments."""
     if name in CALLER_OF:
         return results_of(CALLER_OF[name])[0], [CALLER_OF[name].arguments]
+    if name == "softmax_backward":  # In float32 it has nothing to compute again.
+        x = samples.drawn(samples.Sample((8, 4), "bfloat16"))
+        return lambda x: jax.vjp(jaxops.softmax, x)[1](x), [x]
     shape, dtype, options = HEADS[name]
     inputs, labels = samples.drawn(peers.HEAD.arguments(shape, dtype))
     loss = functools.partial(jaxops.linear_cross_entropy, **{"optimize": "memory"} | options)
