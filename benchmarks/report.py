@@ -17,9 +17,7 @@ from benchmarks.tables import (
     pair,
     speedup,
     times,
-    title,
 )
-from catalog.activations import SMOOTH
 from catalog.operators import races
 from tools import pages
 
@@ -28,41 +26,28 @@ def _read_all(folder):
     return {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
 
 
-def _labels(*kinds):
-    return [row.label for rows in races(*kinds).values() for row in rows]
-
-
-DATA, LOSS_DATA = (json.loads(path.read_text()) for path in (speed.RESULTS, speed.LOSS_RESULTS))
-FOUND, LOSSES = DATA["results"], LOSS_DATA["results"]
+DATA = {name: json.loads(path.read_text()) for name, (_, path) in speed.SUITES.items()}
+FOUND = {name: found for data in DATA.values() for name, found in data["results"].items()}
 MAIN = "2^20 float32 gradient"
-PEERS = ("stock", "torch")
-LABELS = _labels("elementwise", "rows")
-LOSS_ROW = rf"^({'|'.join(_labels('loss'))}) "
-# The main run, then the shorter ones on other processors or with other settings.
-RUNS = {"Main run": FOUND} | {
-    stem.replace("_", " ").capitalize(): data["results"]
-    for stem, data in _read_all(speed.RESULTS.with_name("elsewhere")).items()
-}
+LABELS = [row.label for rows in races("elementwise", "rows").values() for row in rows]
 MODELLED = {
     TARGETS[stem].title: data["results"] for stem, data in _read_all(device.MODELLED.parent).items()
 }
-
-
-def _hardware(about):
-    versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
-    return f"Measured on {about['cores']} cores of an {about['processor']}, with {versions}."
-
-
-def _ties(rows):
-    controls = [speedup(found, ours="control") for found in rows if "seconds" in found["control"]]
-    return (
-        f"Raced against itself, stock JAX scored {times(min(controls))} to {times(max(controls))}; "
-        "ratios in that range are ties."
-    )
+LARGE_HEAD = "8192x4096x128256 bfloat16"
 
 
 def machine():
-    return f"{_hardware(DATA['machine'])} {_ties(FOUND[f'{name} {MAIN}'] for name in LABELS)}"
+    about, *others = (data["machine"] for data in DATA.values())
+    if any(other != about for other in others):
+        raise SystemExit("The data files are from different machines. Run every suite on one.")
+    versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
+    controls = (speedup(found, ours="control") for found in FOUND.values())
+    low, *_, high = statistics.quantiles(filter(None, controls), n=20)
+    return (
+        f"Measured on {about['cores']} cores of an {about['processor']}, with {versions}. Raced "
+        f"against itself, stock scored {times(low)} to {times(high)} in nine workloads of ten; "
+        "ratios in that range are ties."
+    )
 
 
 def devices():
@@ -81,99 +66,67 @@ def _modelled(heading, pattern, **more):
 
 
 def modelled_models():
-    return _modelled("One {}", "^step (?!.*devices)|^switch ")
+    return _modelled("Step on one {}", "^step llama, own (?!.*devices)|^switch ")
 
 
 def modelled_heads():
-    return _modelled("One {}", f"^linear_(?!.*split)|{LOSS_ROW}")
+    pattern = rf"^linear_cross_entropy(\(memory\))? {LARGE_HEAD}|^linear_cross_entropy 6000x"
+    pattern += r"|^linear_distillation_loss\(speed|^tuning(?!.*split)|^cross_entropy 4096x"
+    return _modelled("One {}", pattern)
 
 
 def modelled_meshes():
     def traffic(found):
         return pair(found, mebibytes("collective_bytes"), "tuned")
 
-    return _modelled("Four {}s", "split|devices", **{"MiB in collectives, jaxops / tuned": traffic})
+    pattern = r"^(linear_cross_entropy |tuning).*split|\(memory.*hidden|own.*checkpointed.*devices"
+    return _modelled("Four {}s", pattern, **{"MiB exchanged, jaxops / tuned": traffic})
 
 
-def modelled_operators():
-    sizes = ("16384x1024", "8192x4096", "4096x32768")
-    columns = [(name, size) for name in MODELLED for size in sizes]
-
-    def line(label):
-        cells = [MODELLED[name].get(f"{label} {size}") for name, size in columns]
-        return [f"`{label}`", *(times(found and speedup(found)) for found in cells)]
-
-    header = [f"{name}, {title(size)}" for name, size in columns]
-    return pages.table(["Modelled speed", *header], map(line, LABELS))
+def modelled_attention():
+    return _modelled("One {}", "^attention ")
 
 
-def models():
-    return comparison("Flax model", "^switch (?!activation)", FOUND)
-
-
-def steps():
-    def compiling(found):
-        return pair(found, lambda facts: f"{facts['compile_seconds']:.1f}")
-
-    return comparison("Step", "^step ", FOUND, **{"Compile s": compiling})
+def _torch(found):
+    return milliseconds(found.get("torch"))
 
 
 def attention():
-    return comparison("Attention", "^attention ", FOUND)
+    pattern = r"^attention \d+x(?!1499)"
+    return comparison("CPU", pattern, FOUND, **{"PyTorch ms": _torch}).replace(" float32", "")
+
+
+def models():
+    pattern = r"^example|^switch (GPT|attention module$|relu|\w+, batch (8192|32|128|512))"
+    return comparison("Step", pattern, FOUND)
 
 
 def losses():
-    in_torch = {"PyTorch ms": lambda found: milliseconds(found.get("torch"))}
-    table = comparison("Work", "^(?!call )", LOSSES, **in_torch)
-    return f"{_hardware(LOSS_DATA['machine'])} {_ties(LOSSES.values())}\n\n{table}"
+    pattern = r"^(cross_entropy|binary\w+|distillation_loss) 512x32768 float32$"
+    pattern += r"|^linear_cross_entropy 4096x256x32768 \w+$"
+    return comparison("Work", pattern, FOUND, **{"PyTorch ms": _torch})
 
 
-def calls():
-    return comparison("`linear_cross_entropy`, called", "^call ", LOSSES)
+def skipping():
+    def line(head):
+        rows = (FOUND[name] for name in named(f"^skipping, {head}", FOUND))
+        return [head.capitalize(), *(times(speedup(found)) for found in rows)]
+
+    header = ["Against the same call without `ignore_index`", "All count", "Half", "15%"]
+    return pages.table(header, map(line, ("mean", "log-probabilities")))
 
 
-def operators():
-    def line(name):
-        found = FOUND[f"{name} {MAIN}"]
-        return [
-            f"`{name}`",
-            *(milliseconds(found.get(who)) for who in ("jaxops", "stock", "torch", "floor")),
-            times(speedup(found, *PEERS)),
-            pair(found, mebibytes("saved_bytes")),
-        ]
+def core():
+    def line(name, in_float32, in_bfloat16):
+        both = FOUND[f"{name} {in_float32}"], FOUND[f"{name} {in_bfloat16}"]
+        saved = pair(both[0], mebibytes("saved_bytes"))
+        return [f"`{name}`", *(times(speedup(found)) for found in both), saved]
 
-    header = ["Operator", "jaxops", "Stock", "PyTorch", "Floor", "Against the faster peer"]
-    return pages.table([*header, "Saved MiB"], map(line, LABELS))
-
-
-def settings():
-    columns = {"Forward": "2^20 float32 forward", "bfloat16": "2^20 bfloat16 gradient"}
-    columns |= {"bfloat16, forward": "2^20 bfloat16 forward"}
-    columns |= {size: f"{size} float32 gradient" for size in speed.SIZES if size != "2^20"}
-
-    def line(name):
-        eager = pair(FOUND[f"{name} eager"], lambda facts: f"{1e6 * facts['seconds']:.0f}")
-        ratios = (speedup(FOUND[f"{name} {column}"]) for column in columns.values())
-        return [f"`{name}`", *map(times, ratios), eager]
-
-    return pages.table(["Operator", *columns, "Eager µs"], map(line, LABELS))
-
-
-def machines():
-    def line(heading, workload, *peers):
-        return [heading, *(times(speedup(run[workload], *peers)) for run in RUNS.values())]
-
-    def smooth_mean(run):
-        return statistics.geometric_mean(speedup(run[f"{r.label} {MAIN}"], *PEERS) for r in SMOOTH)
-
-    names = ["softplus", "tanh", "silu", "gelu(approximate=False)"]
-    names += ["softmax", "dropout", "layer_norm"]
-    rows = [
-        ["Smooth family, geometric mean", *(times(smooth_mean(run)) for run in RUNS.values())],
-        *(line(f"`{name}`", f"{name} {MAIN}", *PEERS) for name in names),
-        *(line(f"Flax {title(name)}", name) for name in named("^switch (?!activation)", FOUND)),
-    ]
-    return pages.table(["Work", *RUNS], rows)
+    names = ("softplus", "leaky_relu", "hard_sigmoid", "dropout")
+    rows = [line(name, MAIN, "2^20 bfloat16 gradient") for name in names]
+    rows.append(line("nll_loss", "512x32768 float32", "512x32768 bfloat16"))
+    header = ["Speed in float32", "In bfloat16", "MiB kept for the backward pass, jaxops / stock"]
+    return pages.table(["Measured on a CPU", *header], rows)
 
 
 def headlines():
@@ -181,34 +134,24 @@ def headlines():
         figures = times(speedup(found, baseline)), pair(found, mebibytes(), baseline)
         return [work, where, BASELINE_TITLES[baseline], *figures]
 
-    llama, head = "step llama, {} attention, checkpointed", "linear_cross_entropy{} {}"
-    large = "8192x4096x128256 bfloat16"
+    llama, head = "step llama, own attention, checkpointed", "tuning, mean, {}% counted, {}"
     modelled = [
-        (
-            "Llama-3.2-1B step, checkpointed, JAX's default attention",
-            llama.format("default"),
-            "stock",
-        ),
-        ("The same with cuDNN's attention on both sides", llama.format("cuDNN"), "tuned"),
         ("Linen GPT step, one import changed", "switch GPT", "stock"),
-        ("Head and loss, 8,192 tokens, 4,096 wide, 128,256 words", head.format("", large), "tuned"),
-        ('The same with `optimize="memory"`', head.format("(memory)", large), "chunked"),
+        ("Llama-3.2-1B step, checkpointed", llama, "stock"),
+        ("The same", llama, "tuned"),
+        ("Head of 128,256 words, half of the tokens count", head.format(50, LARGE_HEAD), "tuned"),
+        ("The same, all count", head.format(100, LARGE_HEAD), "tuned"),
     ]
-    small_head = LOSSES[head.format("", "4096x256x32768 float32")]
     measured = [
-        (
-            "Linen MLP step with dropout, one import changed",
-            FOUND["switch mlp, batch 8192"],
-            "stock",
-        ),
-        ("Head and loss, 4,096 tokens, 256 wide, 32,768 words", small_head, "tuned"),
+        ("Linen GPT step, one import changed", "switch GPT"),
+        ("SmolLM2-135M step, half of 2,048 tokens count", *named("^example", FOUND)),
     ]
     rows = [
         line(work, f"{name}, bfloat16, modelled", run[workload], baseline)
         for name, run in MODELLED.items()
         for work, workload, baseline in modelled
     ]
-    rows += [line(work, "CPU, float32, measured", *rest) for work, *rest in measured]
+    rows += [line(work, "CPU, float32, measured", FOUND[name], "stock") for work, name in measured]
     header = ["Work", "Device", "Baseline", "Speed", "Temporary MiB, jaxops / baseline"]
     return pages.table(header, rows)
 
@@ -229,15 +172,9 @@ def plot():
 
 
 if __name__ == "__main__":
-    on_accelerators = (
-        devices,
-        modelled_models,
-        modelled_heads,
-        modelled_meshes,
-        modelled_operators,
-    )
-    on_cpu = (machine, models, steps, losses, calls, operators, settings, attention, machines)
-    for section in (*on_accelerators, *on_cpu):
+    on_accelerators = devices, modelled_models, modelled_heads, modelled_meshes, modelled_attention
+    for section in (*on_accelerators, machine, models, losses, skipping, attention):
         pages.fill(pages.DOCS / "performance.md", section.__name__, section())
-    pages.fill(pages.ROOT / "README.md", "headlines", headlines())
+    for section in (core, headlines):
+        pages.fill(pages.ROOT / "README.md", section.__name__, section())
     plot()

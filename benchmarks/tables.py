@@ -41,7 +41,7 @@ def pair(found, show, baseline="stock"):
 
 def title(name):
     """The operator in code type, and the sizes readable."""
-    name = re.sub(r"^(step|switch|attention|call) ", "", name)
+    name = re.sub(r"^(step|switch|attention|call|example|tuning,) ", "", name)
     name = re.sub(
         r"^(\w+_\w+|softmax)(?:\((\w+)\))?", lambda m: f"`{m[1]}`{f', {m[2]},' * bool(m[2])}", name
     )

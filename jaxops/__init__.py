@@ -44,7 +44,7 @@ from jaxops._stochastic import alpha_dropout, dropout, rrelu
 if _os.environ.get("JAXOPS_VARIANTS") != "0":  # The variants only add speed.
     _importlib.import_module("jaxops._backends")
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 swish = silu
 hard_silu = hard_swish
