@@ -5,6 +5,8 @@ the input, and the next layer keeps the output as well. So does `relu`, whose sl
 that output, exactly.
 """
 
+import jax
+
 from jaxops._flax.softmax import softmax
 from jaxops.nn import (
     celu,
@@ -36,6 +38,7 @@ __all__ = [
     "hard_tanh",
     "leaky_relu",
     "log_sigmoid",
+    "relu",
     "relu6",
     "selu",
     "silu",
@@ -44,3 +47,8 @@ __all__ = [
     "softplus",
     "swish",
 ]
+
+
+def relu(x: jax.typing.ArrayLike) -> jax.Array:
+    """Calls Flax's `relu`, under a name that `pickle` can find."""
+    return jax.nn.relu(x)

@@ -92,6 +92,13 @@ def test_every_module_survives_pickle(flavor, name):
     assert_array_equal(call(pickle.loads(pickle.dumps(module))), call(module))
 
 
+def test_what_had_a_pickle_still_has_one():
+    for key in load("names", "0.2.0"):
+        module, name = key.split(":")
+        today = getattr(importlib.import_module(module), name)
+        assert pickle.loads(pickle.dumps(today)) is today
+
+
 def test_every_function_survives_pickle():
     for module in (jaxops, jaxops.nn):
         for function in (getattr(module, name) for name in module.__all__):

@@ -37,7 +37,7 @@ def test_every_name_is_ours_or_flaxs_own(ours, theirs):
         "MultiHeadAttention",
     }
     classes |= {"MultiHeadDotProductAttention", "SelfAttention"} if ours is jaxops.linen else set()
-    replaced -= {"dot_product_attention", "softmax"}
+    replaced -= {"dot_product_attention", "softmax", "relu"}
     assert classes | {"gelu", "silu", "softplus"} <= replaced
     assert all(getattr(ours, name) is getattr(jaxops.nn, name) for name in replaced - classes)
     assert all(issubclass(getattr(ours, name), getattr(theirs, name)) for name in classes)
