@@ -77,6 +77,11 @@ def test_stored_modules_give_todays_results(release):
         has_ones = "linen:Linear" in key and release == "0.1.0"  # Its default had no pickle.
         options = {"kernel_init": jax.nn.initializers.ones} if has_ones else {}
         today = build(importlib.import_module(flavor), name, **options)
+        if isinstance(today, flax.nnx.Module):  # A normal draw's last bit depends on JAX's version.
+            stored, drawn = (flax.nnx.state(each, flax.nnx.Param) for each in (module, today))
+            for pair in zip(*map(jax.tree.leaves, (stored, drawn)), strict=True):
+                assert_allclose(*pair, atol=1e-6, strict=True)
+            flax.nnx.update(today, stored)
         assert_array_equal(call(module), call(today), key)
     assert_allclose(
         call(load("modules", release)["jaxops.linen:CrossEntropyLoss"]),
