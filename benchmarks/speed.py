@@ -132,7 +132,7 @@ def losses():
     for dtype, gradient in itertools.product(DTYPES, MODES.values()):
         yield timed(heads.head(peers.HEAD, (4096, 256, 32768), dtype, gradient), 3)
     yield from (
-        timed(work, 5) for work in fine_tuning.against_no_skipping((4096, 256, 32768), "float32")
+        timed(work, 9) for work in fine_tuning.against_no_skipping((4096, 256, 32768), "float32")
     )
     for its_peers in (peers.LOG_PROBS, peers.DISTILLING_HEAD):
         yield timed(heads.head(its_peers, (4096, 512, 32768), "float32"), 3)
