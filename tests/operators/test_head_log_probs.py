@@ -1,5 +1,7 @@
 """`linear_log_probs` with a temperature per sequence, or several labels per token."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from catalog.probe import Probe, S, T
 from tests.compiling import quick_jit
 from tests.contract.rows import assert_close, case
 from tests.operators.test_head_costs import array, head_arrays, temporary_bytes
-from tests.operators.test_head_plans import PLANS, TOKENS, WORDS, with_every_option
+from tests.operators.test_head_plans import HIDDEN, PLANS, TOKENS, WORDS, with_every_option
 from tests.platforms import cpu_only, variants_of
 
 
@@ -119,3 +121,32 @@ def test_a_bad_label_among_several_is_refused_or_nan():
             jaxops.linear_log_probs(x, kernel, wrong)
     traced = quick_jit(jaxops.linear_log_probs)(x, kernel, labels)
     np.testing.assert_array_equal(np.isnan(traced), labels == 4)
+
+
+@cpu_only
+@pytest.mark.parametrize("kind", [case(k, always=False) for k in ("Auto", "Explicit", "Manual")])
+def test_several_labels_a_temperature_and_an_adapter_on_a_mesh(kind):
+    given, rng = several_labels(arguments()), np.random.default_rng(0)
+    given |= {"temperature": temperatures(TOKENS[0], 1)}
+    given |= {"a": np.float32(rng.normal(size=(HIDDEN, 2))), "b": temperatures(2, WORDS)}
+    specs = dict.fromkeys(("x", "labels", "temperature"), jax.P("d")) | {"a": jax.P()}
+    specs |= {"kernel": jax.P(*("m", None)[:: 1 if given["transposed"] else -1])}
+    specs |= {"b": jax.P(None, "m")}
+    axis_type = getattr(jax.sharding.AxisType, kind.replace("Manual", "Auto"))
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("d", "m"), (axis_type,) * 2)
+
+    def call(f, some, **options):
+        every = given | some | options
+        return f(low_rank=(every.pop("a"), every.pop("b")), **every)
+
+    ours = functools.partial(call, jaxops.linear_log_probs)
+    if kind == "Manual":
+        ours = functools.partial(ours, axis_name="m")
+        ours = jax.shard_map(ours, mesh=mesh, in_specs=(specs,), out_specs=jax.P("d"))
+    arrays = {name: given[name] for name in specs}
+    probe = Probe(ours, functools.partial(call, definitions.linear_log_probs), arrays)
+    with jax.set_mesh(mesh):
+        step = quick_jit(lambda a: (ours(a), probe.gradients(a)))
+        y, gradients = jax.device_get(step(jax.device_put(arrays, specs)))
+    assert_close(y, probe.reference(definitions.widen(arrays)))
+    assert_close(probe.slopes_from(gradients), [probe.expected(S), probe.expected(T)])

@@ -100,6 +100,22 @@ def test_the_products_cover_the_counted_tokens_and_no_more(plan, platform, monke
     jax.clear_caches()
 
 
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_a_bad_first_token_stays_in_its_own_row(bad):
+    (x, kernel, bias), labels = operands(np.random.default_rng(0)), np.full(TOKENS, -1)
+    labels[[5, 9]] = 0, 1
+    (x[5] if np.isnan(bad) else bias)[0] = bad
+
+    def score(x):
+        options = {"bias": bias, "ignore_index": -1, "return_stats": True}
+        log_probs, stats = jaxops.linear_log_probs(x, kernel, labels, **options)
+        return log_probs.sum(), (log_probs, *stats[:3])
+
+    for array in jax.tree.leaves(jax.device_get(quick_jit(jax.grad(score, has_aux=True))(x))):
+        assert not array[labels < 0].any()
+        assert np.isfinite(array[9]).all()
+
+
 class LogTotal(RowLoss):
     """Its gradient divides by what it saves, which is 0 in a row that was never computed."""
 
