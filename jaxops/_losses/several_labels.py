@@ -24,6 +24,16 @@ def _added_at(row: Array, places: Array, amounts: Array) -> Array:
     return row.at[places].add(amounts, mode="promise_in_bounds")
 
 
+def _places_in(rising: Array, values: Array) -> Array:
+    """Bisects. On JAX 0.12.1, `jnp.searchsorted` cannot be lowered inside an opaque function."""
+    length, places = rising.shape[0], jnp.zeros_like(values)
+    for bit in reversed(range(length.bit_length() if isinstance(length, int) else 30)):
+        further = jnp.minimum(places + 2**bit, length - 1)
+        fits = rising.at[further].get(mode="promise_in_bounds") <= values
+        places = jnp.where(fits, further, places)
+    return places
+
+
 @dataclasses.dataclass(frozen=True)
 class SeveralLabels(CrossEntropy):
     """Its labels, weights and terms have a token's labels where the logits have the classes."""
@@ -54,6 +64,6 @@ class SeveralLabels(CrossEntropy):
         (d_z,), _ = super().pull(logits, given._replace(tokens=softmax.pivot), saved, None, d_rows)
 
         present = z.indices.ravel()  # They rise, but have gaps where the vocabulary is split.
-        places = jnp.searchsorted(present[:-1], labels, method="scan_unrolled")
+        places = _places_in(present, labels)
         found = present.at[places].get(mode="promise_in_bounds") == labels
         return [_added_at(d_z, places, jnp.where(found, d_others, 0))], None
