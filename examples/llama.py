@@ -94,7 +94,7 @@ class Layer(nnx.Module):
 
     def _project(self, name, h):
         y = getattr(self, name)(h)
-        return y + self.adapters[name](h) if name in self.adapters else y
+        return y + self.adapters[name](h) if hasattr(self.adapters, name) else y
 
     def __call__(self, x, segment_ids):
         config, h = self.config, self.input_layernorm(x)
@@ -128,7 +128,7 @@ class Llama(nnx.Module):
 
         x, _ = jax.lax.scan(through, self.embed_tokens(tokens), layers)
         low_rank = None
-        if "head" in self.adapters:
+        if hasattr(self.adapters, "head"):
             low_rank = self.adapters["head"].lora_a[...], self.adapters["head"].lora_b[...]
         return Head(self.norm(x), self.embed_tokens.embedding[...], low_rank)
 
