@@ -12,9 +12,10 @@ from jaxops._attention.rule import attention_backward, attention_forward
 from jaxops._core.arrays import cast, leveller, row_peak, row_sum
 from jaxops._core.logs import logger
 from jaxops._core.sharding import visible_devices
-from jaxops._core.types import Tree
+from jaxops._core.types import Axes, Tree
 from jaxops._heads.backward import sweep_classes
 from jaxops._heads.forward import sweep_tokens
+from jaxops._heads.linear import product
 from jaxops._heads.stored import in_order, multiply_out
 from jaxops._math.moments import Span, Standardizer, measure_rows, moments_around
 
@@ -51,6 +52,13 @@ def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Stan
     gain = lax.rsqrt(variance + epsilon * unit * unit)
     level = 1 / leveller(gain * unit)  # The backward pass needs the scaled row near 1.
     return found._replace(unit=level, gain=gain * (unit / level))
+
+
+@product.variant("gpu", "tpu")
+def _product(
+    a: Array, b: Array, *, axes: tuple[Axes, Axes], precision: lax.PrecisionLike, dtype: np.dtype
+) -> Array:
+    return lax.dot_general(a, b, (axes, ((), ())), precision, dtype)
 
 
 @in_order.variant("gpu", "tpu")

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxops._core.arrays import cast, working_dtype
+from jaxops._core.arrays import cast, widened, working_dtype
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.settings import setting
-from jaxops._core.types import Tree
+from jaxops._core.types import Axes, Tree
 
 # In a head below both sizes, rounding the logits' gradient would save little and cost accuracy.
 _LEAST_ROUNDED_CLASSES, _LEAST_ROUNDED_HIDDEN = 4096, 512
@@ -40,12 +40,23 @@ def first_classes(array: Array, classes: int, axis: int) -> Array:
     return lax.pad(array, jnp.zeros((), array.dtype), widths)
 
 
+@Dispatched
+def product(
+    a: Array, b: Array, *, axes: tuple[Axes, Axes], precision: PrecisionLike, dtype: np.dtype
+) -> Array:
+    """Contracts `axes` of two arrays of one dtype, and returns the result in `dtype`.
+
+    Half precision is widened first. A platform may multiply it as it is, where that is safe.
+    """
+    return cast(lax.dot_general(widened(a), widened(b), (axes, ((), ())), precision), dtype)
+
+
 def _outer_products(
     x: Array, d_logits: Array, transposed: bool, precision: PrecisionLike, dtype: np.dtype
 ) -> Array:
     tokens = tuple(range(x.ndim - 1))
     operands = (d_logits, x) if transposed else (x, d_logits)
-    return lax.dot_general(*operands, ((tokens, tokens), ((), ())), precision, dtype)
+    return product(*operands, axes=(tokens, tokens), precision=precision, dtype=dtype)
 
 
 @Dispatched
@@ -53,12 +64,6 @@ def add_outer_products(
     total: Array, x: Array, d_logits: Array, *, transposed: bool, precision: PrecisionLike
 ) -> Array:
     return total + _outer_products(x, d_logits, transposed, precision, total.dtype)
-
-
-@Dispatched
-def narrow_rows(x: Array) -> Array:
-    """Returns `x`, which is in half precision and about to be multiplied into float32."""
-    return x
 
 
 class Products(NamedTuple):
@@ -104,8 +109,7 @@ class Products(NamedTuple):
         return Head(head.x, first_classes(head.kernel, classes, self.class_axis), bias)
 
     def logits(self, head: Head) -> Array:
-        x = head.x if self.forward == self.wide else narrow_rows(head.x)
-        z = self._contract(x, head.kernel, int(self.transposed), self.forward)
+        z = self._contract(head.x, head.kernel, int(self.transposed), self.forward)
         return z if head.bias is None else z + cast(head.bias, self.wide)
 
     def d_x(self, d_logits: Array, kernel: Array) -> Array:
@@ -138,9 +142,9 @@ class Products(NamedTuple):
         )
 
     def _contract(self, rows: Array, kernel: Array, axis: int, dtype: np.dtype) -> Array:
-        axes = (((rows.ndim - 1,), (axis,)), ((), ()))
+        axes = (rows.ndim - 1,), (axis,)
         operands = cast(rows, dtype), cast(cast(kernel, self.operand), dtype)
-        return lax.dot_general(*operands, axes, self.precision, self.wide)
+        return product(*operands, axes=axes, precision=self.precision, dtype=self.wide)
 
 
 def sum_of_groups(d_kernels: Array, dtype: np.dtype) -> Array:

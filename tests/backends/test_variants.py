@@ -39,7 +39,7 @@ CALLER_OF = {name: BY_NAME[label] for label, names in CALLERS.items() for name i
 
 # The others change only a head that is large, sharded or in half precision.
 HEADS = dict.fromkeys(
-    ["take_part", "put_part", "narrow_rows"], ((64, 8, 4096), "bfloat16", {"chunk_size": 16})
+    ["take_part", "put_part", "product"], ((64, 8, 4096), "bfloat16", {"chunk_size": 16})
 )
 HEADS["in_order"] = (8, 4, 8), "float32", {"optimize": "speed"}
 HEADS["sweep_tokens"] = HEADS["sweep_classes"] = (2048, 2, 4096), "float32", {"ignore_index": 0}

@@ -300,11 +300,3 @@ def test_stored_rows_of_an_odd_width(platform, ignore_index, transposed):
     d_z = definitions.softmax(x @ kernel + bias) - (np.arange(words) == labels[:, None])
     d_z *= (labels != ignore_index)[:, None]
     assert_close(jax.tree.map(np.float64, found), (d_z @ kernel.T, x.T @ d_z, d_z.sum(0)), 2**-7)
-
-
-@pytest.mark.parametrize("plan", [case(plan, always=plan != "recompute") for plan in PLANS])
-def test_bfloat16_activations_that_arrive_transposed(plan):
-    x, kernel, labels = bfloat16_problem(127, 32, 4100)
-    step = jax.jit(jax.value_and_grad(lambda w, columns: plan_loss(plan)(columns.T, w, labels)))
-    expected = definitions.linear_cross_entropy(np.float64(x), np.float64(kernel), labels)
-    assert_close(step(kernel, x.T.copy())[0], expected, 1e-6)

@@ -5,16 +5,20 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.lax import PrecisionLike
 
-from jaxops._core.arrays import bits_of
+from jaxops._core.arrays import bits_of, cast
 from jaxops._core.checks import is_floating
 from jaxops._core.chunks import Chunk, put_part, take_part, walk_chunks
+from jaxops._core.opaque import batched_by
+from jaxops._core.primitives import Dims
 from jaxops._core.sharding import visible_devices
-from jaxops._core.types import Function, Tree
+from jaxops._core.types import Axes, Function, Tree
 from jaxops._heads.backward import sweep_classes
 from jaxops._heads.forward import sweep_tokens
-from jaxops._heads.linear import add_outer_products, narrow_rows
+from jaxops._heads.linear import add_outer_products, product
 from jaxops._heads.plans import Plan
 from jaxops._heads.stored import multiply_out
 
@@ -33,10 +37,32 @@ for _sweep, _sizes in (
     _sweep.variant("cpu")(functools.partial(_sweep.plain, least_tokens=256, **_sizes))
 
 
-@narrow_rows.variant("cpu")
-def _narrow_rows(x: Array) -> Array:
-    """Hides a transposition. XLA would fold it into a product that it cannot run in bfloat16."""
-    return lax.optimization_barrier(x)
+def _widened_product(dims: Dims, a: Array, b: Array, **options: Tree) -> Array:
+    return jax.vmap(functools.partial(product.plain, **options), dims)(a, b)
+
+
+@batched_by(_widened_product)
+def _sealed_product(
+    a: Array, b: Array, *, axes: tuple[Axes, Axes], precision: PrecisionLike, dtype: np.dtype
+) -> Array:
+    """Multiplies bfloat16 as it is, in a form that leaves XLA nothing to rearrange.
+
+    XLA decides early whether its library takes such a product, and widens it if not. Were a
+    transposition of an operand or of the result folded into it later, nothing could run it.
+    """
+    count = len(axes[0])
+    first, last = tuple(range(count)), tuple(range(a.ndim - count, a.ndim))
+    a, of_b = jnp.moveaxis(a, axes[0], last), axes[1]
+    if b.ndim > 2:
+        b, of_b = jnp.moveaxis(b, of_b, first), first
+    a, b = lax.optimization_barrier((a, b))
+    result = lax.dot_general(a, b, ((last, of_b), ((), ())), precision, np.float32)
+    return cast(lax.optimization_barrier(result), dtype)
+
+
+@product.variant("cpu")
+def _product(a: Array, b: Array, **options: Tree) -> Array:
+    return (_sealed_product if a.dtype == jnp.bfloat16 else product.plain)(a, b, **options)
 
 
 @add_outer_products.variant("cpu")
@@ -48,16 +74,16 @@ def _add_outer_products(total: Array, x: Array, d_logits: Array, **options: Tree
     shards = math.gcd(d_logits.shape[-1], visible_devices(total) or jax.device_count())
     columns = (shards, -1) if shards > 1 else (-1,)
     d_logits = d_logits.reshape(*d_logits.shape[:-1], *columns)
-    x = _narrow_rows(jnp.moveaxis(x, -1, 0))  # In float32, the folded product is slower.
-    axis = -2 if transposed else -1
+    x = lax.optimization_barrier(jnp.moveaxis(x, -1, 0))  # Folded in, it slows the product.
+    axis, tokens = -2 if transposed else -1, (tuple(range(1, x.ndim)), tuple(range(x.ndim - 1)))
 
     def step(total: Array, block: Chunk) -> tuple[Array, None]:
-        part = jnp.tensordot(
+        part = product(
             x,
             block.take(d_logits, -1),
-            x.ndim - 1,
+            axes=tokens,
             precision=options["precision"],
-            preferred_element_type=total.dtype,
+            dtype=total.dtype,
         )
         part = block.only_fresh(jnp.moveaxis(part, 0, -1) if transposed else part, axis)
         return block.put(total, block.take(total, axis) + part, axis), None
