@@ -10,6 +10,8 @@ from jaxops._core.arrays import cast, working_dtype
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import as_array, as_dtype, as_real, concrete, shape_of
 from jaxops._core.compiling import always_jit, operator_scope
+from jaxops._core.opaque import batched_by
+from jaxops._core.primitives import Dims
 from jaxops._core.sharding import vary_like, with_auto_axes
 from jaxops._core.types import Aval, Input, Tree
 
@@ -33,25 +35,36 @@ def _summed_by_row(ids: Array, cotangent: Array, table: Aval) -> Array:
     return added(rows, ids, cast(sums, table.dtype).reshape(cotangent.shape))
 
 
+def _batch(dims: Dims, table: Array, ids: Array, *, dtype: np.dtype) -> Array | None:
+    """Makes a mapped axis one more axis of ids, so that a shared table gets one gradient."""
+    if dims[0] is not None or dims[1] is None:
+        return None
+    return _rows_at(table, jnp.moveaxis(ids, dims[1], 0), dtype=dtype)
+
+
+@batched_by(_batch)
+def _rows_at(table: Array, ids: Array, *, dtype: np.dtype) -> Array:
+    aval = jax.typeof(table)
+
+    def forward(_: Tree, table: Array, ids: Array) -> tuple[Array, Array]:
+        return cast(table.at[ids].get(mode="fill", fill_value=np.nan), dtype), ids
+
+    def backward(_: Tree, ids: Array, cotangent: Array) -> tuple[Array, None]:
+        return _summed_by_row(ids, cotangent, aval), None
+
+    return apply_rule(forward, backward, table, ids)
+
+
 @always_jit("dtype", "wraps")
 def look_up(ids: Array, table: Array, dtype: np.dtype | None, wraps: bool) -> Array:
     """Looks up checked ids. If it `wraps`, a negative id counts from the end."""
 
     def run(ids: Array, table: Array) -> Array:
-        aval, rows = jax.typeof(table), table.shape[0]
-        is_signed = jnp.issubdtype(ids.dtype, jnp.signedinteger)
+        rows, is_signed = table.shape[0], jnp.issubdtype(ids.dtype, jnp.signedinteger)
         ids = cast(ids, np.int64 if ids.dtype.itemsize == 8 else np.int32)
         ids = jnp.where(ids < 0, ids + rows, ids) if wraps and is_signed else ids
         ids = cast(jnp.where((ids >= 0) & (ids < rows), ids, rows), np.int32)
-
-        def forward(_: Tree, table: Array, ids: Array) -> tuple[Array, Array]:
-            found = table.at[ids].get(mode="fill", fill_value=np.nan)
-            return cast(found, dtype or aval.dtype), ids
-
-        def backward(_: Tree, ids: Array, cotangent: Array) -> tuple[Array, None]:
-            return _summed_by_row(ids, cotangent, aval), None
-
-        return apply_rule(forward, backward, table, ids)
+        return _rows_at(table, ids, dtype=dtype or table.dtype)
 
     with operator_scope("embed"):
         return with_auto_axes(run, ids, table, result_axes=range(ids.ndim))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, keep_weak, row_sum, working_dtype
+from jaxops._core.arrays import cast, keep_weak, row_sum, with_rank, working_dtype
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import (
     FINITE,
@@ -21,6 +21,8 @@ from jaxops._core.checks import (
     shape_of,
 )
 from jaxops._core.compiling import always_jit, operator_scope
+from jaxops._core.opaque import batched_by
+from jaxops._core.primitives import Dims
 from jaxops._core.sharding import with_auto_axes
 from jaxops._core.types import Axes, Input, Real, Shape, Tree
 from jaxops._math.moments import Span, measure_rows, standardized_sum
@@ -37,11 +39,26 @@ class Layout(NamedTuple):
         return "group_norm" if self.span.groups else "layer_norm" if self.centre else "rms_norm"
 
 
+def _batch(
+    dims: Dims, x: Array, *parameters: Array | None, layout: Layout, dtype: np.dtype
+) -> Array | None:
+    """Makes a mapped axis more rows, so that shared parameters get one gradient."""
+    if dims[0] is None or jax.tree.leaves(dims[1:]):
+        return None
+    span = layout.span._replace(axes=tuple(axis + 1 for axis in layout.span.axes))
+    parameters = jax.tree.map(lambda p: with_rank(p, x.ndim), parameters)
+    return _normalize_rows(
+        jnp.moveaxis(x, dims[0], 0), *parameters, layout=layout._replace(span=span), dtype=dtype
+    )
+
+
+@batched_by(_batch)
 def _normalize_rows(
     x: Array,
     scale: Array | None,
     bias: Array | None,
     epsilon: Array,
+    *,
     layout: Layout,
     dtype: np.dtype,
 ) -> Array:
@@ -103,7 +120,7 @@ def normalize(
         epsilon = epsilon * nan_unless(NONNEGATIVE.contains(epsilon), wide)
         if scale is not None and offset is not None:
             scale = (scale + offset) * nan_unless(FINITE.contains(offset), wide)
-        return _normalize_rows(x, scale, bias, epsilon, layout, dtype or x.dtype)
+        return _normalize_rows(x, scale, bias, epsilon, layout=layout, dtype=dtype or x.dtype)
 
     x = jnp.asarray(x)
     with operator_scope(layout.name):

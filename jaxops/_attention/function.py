@@ -31,7 +31,7 @@ def attention(arguments: Arguments, statics: Statics) -> tuple[Tree, Tree]:
         if call is None and statics.only_on_cudnn:
             return None, None
         method = Method(operands.inputs.scale.dtype, statics.precision, call)
-        result, logsumexp = attend(operands, method)
+        result, logsumexp = attend(operands, method=method)
         shape = arguments.query.shape[:-1]
         return result.reshape(*shape, result.shape[-1]), like_query(logsumexp).reshape(shape)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._attention import kernels, passes
 from jaxops._attention.operands import Attended, Inputs, Method, Operands
@@ -14,9 +14,18 @@ from jaxops._core.arrays import at_least, cast, mapped_axis_first
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.logs import logger
-from jaxops._core.opaque import Call
+from jaxops._core.opaque import Call, batched_by
 from jaxops._core.primitives import Dims
 from jaxops._core.types import Function, Tree
+
+
+def _mapped_size(x: Array, dim: int | None) -> int | None:
+    return None if dim is None else x.shape[dim]
+
+
+def _spread(x: Array, size: int) -> Array:
+    """Gives each item of a `vmap` a copy, if they share `x`."""
+    return jnp.broadcast_to(x, (size, *x.shape[1:]))
 
 
 def _in_one_tile(f: Function) -> Function:
@@ -66,15 +75,12 @@ class _Pass(Dispatched):
 
     def batch(self, call: Call, leaves: Sequence[Array], dims: Dims) -> Tree:
         """Makes the mapped axis a batch axis, so that all sequences share one walk."""
-        size = next(x.shape[dim] for x, dim in zip(leaves, dims, strict=True) if dim is not None)
+        size = jax.tree.leaves(list(map(_mapped_size, leaves, dims)))[0]
         rank = leaves[0].ndim + (dims[0] is None)
         lifted = (mapped_axis_first(x, dim, rank) for x, dim in zip(leaves, dims, strict=True))
         tree: Tree = call.tree
         operands, *others = tree.unflatten(lifted)
-
-        def spread(x: Array) -> Array:
-            return jnp.broadcast_to(x, (size, *x.shape[1:]))
-
+        spread = functools.partial(_spread, size=size)
         wanted: Tree = dict(call.options).get("wanted", (False,) * len(operands.inputs))
         each = zip(operands.inputs, (True, True, True, *wanted[3:]), strict=True)
         inputs = Inputs(*(spread(x) if flag else x for x, flag in each))
@@ -86,7 +92,42 @@ attention_forward = _Pass(passes.forward, kernels.forward)
 attention_backward = _Pass(passes.backward, kernels.backward)
 
 
-def attend(operands: Operands, method: Method) -> tuple[Array, Array]:
+def _batch(dims: Tree, operands: Operands, *, method: Method) -> tuple[Array, Array]:
+    """Attends once for all items of a `vmap`, so that what they share gets one gradient."""
+    (its,) = dims
+    size = jax.tree.leaves(jax.tree.map(_mapped_size, operands, its))[0]
+    rank = operands.inputs.query.ndim + (its.inputs.query is None)
+    inputs, rules, dropout = jax.tree.map(
+        functools.partial(mapped_axis_first, rank=rank), operands, its
+    )
+    per_key_head = its.inputs.key, its.inputs.value, its.inputs.scale, its.rules.key_exists
+    if method.cudnn or jax.tree.leaves(per_key_head):
+        inputs = Inputs(*(_spread(x, size) for x in inputs[:3]), *inputs[3:])
+        return attend(Operands(inputs, rules, dropout), method=method)
+
+    # The items share their keys, as the heads of a group do. So they become more such heads.
+    group = inputs.query.shape[-2]
+
+    def as_heads(x: Array, axis: int = -3) -> Array:
+        if x.shape[0] == x.shape[axis] == 1:
+            return x[0]
+        x = jnp.moveaxis(_spread(x, size), 0, axis - 1)
+        x = jnp.broadcast_to(x, (*x.shape[:axis], group, *x.shape[axis + 1 :]))
+        return lax.collapse(x, rank + axis - 1, rank + axis + 1)
+
+    def as_items(x: Array, axis: int) -> Array:
+        x = x.reshape(*x.shape[:axis], size, group, *x.shape[axis + 1 :])
+        return jnp.moveaxis(x, axis - 1, 0)
+
+    query = as_heads(_spread(inputs.query, size), -2)
+    small, rules, dropout = jax.tree.map(as_heads, (inputs[3:], rules, dropout))
+    inputs = Inputs(query, *operands.inputs[1:3], *small)
+    result, logsumexp = attend(Operands(inputs, rules, dropout), method=method)
+    return as_items(result, -2), as_items(logsumexp, -3)
+
+
+@batched_by(_batch)
+def attend(operands: Operands, *, method: Method) -> tuple[Array, Array]:
     """Returns the result, like the queries, and the logsumexp, like the scores with one key."""
 
     def forward(_: Tree, operands: Operands) -> tuple[Tree, Tree]:

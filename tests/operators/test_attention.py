@@ -261,6 +261,36 @@ def test_a_mapped_mask_key_and_gradient_over_several_tiles():
         assert np.max(list(errors(its, in_float64(shared | own, static)))) < 1e-5
 
 
+@pytest.mark.parametrize("seed", [case(seed, always=seed < 2) for seed in range(24)])
+def test_the_gradient_of_a_map_over_some_arguments(seed):
+    rng = np.random.default_rng(seed)
+    arrays, static = random_call(seed, lengths=(1, 5, 12))
+    names = [name for name in arrays if rng.random() < 0.3 and name != "segment_ids"] or ["query"]
+
+    def other(name):
+        x = arrays[name]
+        return jax.random.fold_in(x, 1) if name == "dropout_key" else np.roll(x, 1)
+
+    def mapped(f):
+        def run(**given):
+            own = {name: given.pop(name) for name in names}
+            return jax.vmap(lambda own: f(**own, **given, **static))(own)
+
+        return run
+
+    def looped(**given):
+        items = (given | {name: given[name][i] for name in names} for i in range(2))
+        return jax.tree.map(lambda *each: jnp.stack(each), *(attend(**i, **static) for i in items))
+
+    if "dropout_key" in names and jax.random.key_impl(arrays["dropout_key"]) == "rbg":
+        arrays["dropout_key"] = jax.random.key(0)  # `vmap` changes what the other kind draws.
+    arrays |= {name: jnp.stack([arrays[name], other(name)]) for name in names}
+    found, expected = (
+        quick_jit(functools.partial(with_gradients, f))(arrays) for f in (mapped(attend), looped)
+    )
+    assert np.max(list(errors(found, jax.device_get(expected)))) < 1e-5
+
+
 def test_export_with_symbolic_lengths():
     shape = export.symbolic_shape("t, 2, 4")
     arrays = normal(np.random.default_rng(0), 3, 7, 2, 4)

@@ -1,0 +1,88 @@
+"""Under `grad` of `vmap`, what the items share is not copied, and gets one gradient."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import jaxops
+import jaxops.linen
+from catalog.probe import Probe, S, T
+from tests.compiling import quick_jit
+from tests.contract.rows import assert_close, every_operator_on_request
+from tests.contract.test_transformations import varied
+from tests.platforms import cpu_only
+
+
+@every_operator_on_request
+def test_the_gradient_of_a_map_over_the_data(op):
+    data = {"ids"} if op.name == "embed" else {op.input, "labels", "mask"} & set(op.arguments)
+    items = [{k: varied(v, i * (k in data)) for k, v in op.arguments.items()} for i in range(3)]
+    arguments = op.arguments | {k: np.stack([item[k] for item in items], -1) for k in data}
+    ours = jax.vmap(op, ({k: -1 if k in data else None for k in arguments},))
+
+    def reference(given):
+        each = (given | {k: given[k][..., i] for k in data} for i in range(3))
+        return np.array(list(map(op.reference, each)))
+
+    probe = Probe(ours, reference, arguments)
+    y, gradients = quick_jit(lambda a: (ours(a), probe.gradients(a)))(arguments)
+    assert_close(y, reference(arguments))
+    assert_close(probe.slopes_from(gradients), [probe.expected(S), probe.expected(T)])
+
+
+def shaped(*shape, dtype=np.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+_IDS = shaped(32, 128, dtype=np.int32)
+_TABLE = {"params": {"embedding": shaped(32000, 512)}}
+# A function of what is shared and of an item, which also takes all items at once.
+SHARING = {
+    "embed": (jaxops.embed, shaped(32000, 512, dtype=jnp.bfloat16), _IDS),
+    "Embed": (jaxops.linen.Embed(32000, 512).apply, _TABLE, _IDS),
+    "slopes": (lambda a, x: jaxops.leaky_relu(x, a), shaped(4096), shaped(1024, 4096)),
+    "scale": (lambda s, x: jaxops.layer_norm(x, s), shaped(4096), shaped(1024, 4096)),
+    "bias": (
+        lambda bias, x: jaxops.dot_product_attention(x, x, x, bias),
+        shaped(8, 512, 512),
+        shaped(32, 512, 8, 64),
+    ),
+    "kernel": (
+        lambda w, item: jaxops.linear_cross_entropy(item[0], w, item[1], reduction="none"),
+        shaped(512, 32000),
+        (shaped(32, 128, 512), _IDS),
+    ),
+}
+
+
+def memory_of_gradient(f, shared, items):
+    step = jax.grad(lambda shared, items: jnp.sin(jnp.float32(f(shared, items))).sum())
+    return quick_jit(step).lower(shared, items).compile().memory_analysis().temp_size_in_bytes
+
+
+@cpu_only
+@pytest.mark.parametrize("name", SHARING)
+def test_a_map_takes_the_memory_of_one_call(name):
+    f, *arrays = SHARING[name]
+    mapped, whole = (memory_of_gradient(g, *arrays) for g in (jax.vmap(f, (None, 0)), f))
+    assert mapped <= 1.1 * whole
+
+
+@cpu_only
+def test_mapped_queries_on_shared_keys_take_no_more_than_stock():
+    arrays = (shaped(2048, 8, 64),) * 2, shaped(1024, 1, 8, 64)
+    ours, stock = (
+        memory_of_gradient(jax.vmap(lambda kv, q, f=f: f(q, *kv), (None, 0)), *arrays)
+        for f in (jaxops.dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert ours <= stock
+
+
+def test_a_narrow_tables_gradient_does_not_stall_over_the_items():
+    def total(table):
+        return jnp.float32(jax.vmap(jaxops.embed, (None, 0))(table, np.zeros(1000, int))).sum()
+
+    gradient = quick_jit(jax.grad(total))(np.zeros((2000, 1), jnp.bfloat16))
+    assert_array_equal(np.float32(gradient[:2, 0]), [1000, 0])
