@@ -128,7 +128,8 @@ def dot_product_attention(
     again in the backward pass, so its memory grows with the lengths and not with their product.
     The arguments that `jax.nn.dot_product_attention` has mean the same. Query `i` stands at
     `p = i + query_offset`, and sees key `j` if every rule that is given allows it. A query that
-    sees no key gives 0. `bias`, `scale`, `softcap` and `sinks` get their gradients.
+    sees no key gives 0. One whose visible scores hold NaN or `+inf`, or have all overflowed to
+    `-inf`, gives NaN. `bias`, `scale`, `softcap` and `sinks` get their gradients.
 
     Args:
         query: Of shape `[..., T, N, H]`: any batch axes, length, heads and width.

@@ -17,7 +17,8 @@ from jax import Array, lax
 
 from jaxops._attention.operands import Attended, Inputs, Method, Operands
 from jaxops._attention.tiles import Tile, Walk
-from jaxops._core.arrays import cast, only_where, row_peak, row_sum
+from jaxops._core.arrays import at_least, cast, only_where, row_peak, row_sum
+from jaxops._core.checks import nan_unless
 from jaxops._core.sharding import vary_like
 from jaxops._core.trees import all_present
 from jaxops._core.types import Shape, Tree
@@ -44,12 +45,14 @@ class _Scores:
         # To scale the queries is cheaper, but in half precision it would round them.
         is_wide = method.dtype == self._wide
         z = self.product("gth,sh->gts", query * scale if is_wide else query, self.key)
-        z = self._uncapped = z if is_wide else z * scale
-        self._softcap = softcap
-        z = z if softcap is None else capped(z, softcap)
+        z, self._softcap = z if is_wide else z * scale, softcap
+        if softcap is not None:
+            self._uncapped = at_least(z, jnp.finfo(z.dtype).min)  # Or `-inf` would hide its key.
+            z = capped(self._uncapped, softcap)
         z = z if bias is None else z + cast(bias, self._wide)
         visible = all_present(rules.allow(self._keys), tile.is_fresh(-1))
         self.z = only_where(z, visible, -jnp.inf)
+        self._allowed = rules.allow(self._keys, bias)
         self._is_product = is_wide and softcap is None and bias is None
 
     def product(self, axes: str, a: Array, b: Array, dtype: np.dtype | None = None) -> Array:
@@ -59,6 +62,13 @@ class _Scores:
         )
         options: Tree = {"precision": self._method.precision, "preferred_element_type": self._wide}
         return jnp.einsum(axes, cast(a, dtype), cast(b, dtype), **options)
+
+    @property
+    def sees(self) -> Array | bool:
+        """Tells which queries see a key here."""
+        if self._allowed is None or self.z.shape[-1] == 0:
+            return self.z.shape[-1] != 0
+        return jnp.any(self._allowed, -1, keepdims=True)
 
     def exponentials(self, peak: Array) -> Array:
         # Arithmetic after the product may be done twice, and rounded differently each time.
@@ -96,6 +106,12 @@ def _fading(score: Array, peak: Array) -> Array:
     return exp_nonpositive(centred(score, peak))
 
 
+def _joined(sums: Attended, part: Attended) -> Attended:
+    """Adds a part whose peak is at least that of the sums."""
+    fading = _fading(sums.peak, part.peak)
+    return Attended(sums.result * fading + part.result, part.peak, sums.total * fading + part.total)
+
+
 def _reciprocal(total: Array) -> Array:
     return 1 / jnp.where(total == 0, 1, total)
 
@@ -108,26 +124,27 @@ def forward(operands: Operands, method: Method, sizes: Shape) -> Attended:
     def attend_row(wholes: Attended, row: Tile) -> Attended:
         query = _queries(operands, row)
 
-        def absorb(sums: Attended | None, tile: Tile) -> Attended:
-            scores = _Scores(operands, method, tile, query, clears_key=False)
+        def absorb(carry: tuple[Attended | None, Array], tile: Tile) -> tuple[Attended, Array]:
+            (sums, sees), scores = carry, _Scores(operands, method, tile, query, clears_key=False)
             peak = row_peak(scores.z, (-1,))
             peak = peak if sums is None else jnp.maximum(sums.peak, peak)
             e = scores.exponentials(peak)
             result = scores.product("gts,sv->gtv", scores.dropped(e), scores.value)
-            total = row_sum(e, (-1,))
-            if sums is None:
-                return Attended(result, peak, total)
-            fading = _fading(sums.peak, peak)
-            return Attended(sums.result * fading + result, peak, sums.total * fading + total)
+            part = Attended(result, peak, row_sum(e, (-1,)))
+            return part if sums is None else _joined(sums, part), sees | scores.sees
 
         nothing = _zeros(inputs, (*sizes[:-1], 1))
         sums = Attended(_zeros(inputs, (*sizes[:-1], width)), nothing - jnp.inf, nothing)
+        start: Tree = None if row.counts[-1] == 1 else sums, nothing != 0
+        sums, sees = walk.tiles(row, absorb, start)
+        # A query that sees a key and has no finite peak has overflowed. The loss must show that.
+        validity = nan_unless(jnp.isfinite(sums.peak) | ~sees, nothing.dtype)
+        sums = sums._replace(total=sums.total * validity)
         if inputs.sinks is not None:
             sinks = row.take(inputs.sinks)
-            peak = nothing + lax.stop_gradient(sinks)
-            sums = sums._replace(peak=peak, total=_fading(sinks, peak))
-        is_all = inputs.sinks is None and row.counts[-1] == 1
-        result, peak, total = absorb(None, row) if is_all else walk.tiles(row, absorb, sums)
+            peak = jnp.maximum(sums.peak, lax.stop_gradient(sinks))
+            sums = _joined(sums, Attended(jnp.zeros_like(sums.result), peak, _fading(sinks, peak)))
+        result, peak, total = sums
         result = jnp.where(total == 0, 0, result * _reciprocal(total))
         return Attended(
             row.put(wholes.result, result, -2),

@@ -239,6 +239,23 @@ def test_a_nan_or_a_bad_traced_number_gives_nan():
         assert np.isnan(traced(**good | {name: bad})).all()
 
 
+@pytest.mark.parametrize("keys", [2, 1200])
+@pytest.mark.parametrize("sinks", [None, np.zeros(1)])
+def test_an_overflow_shows_in_its_own_row(keys, sinks):
+    query, key = jnp.tile(column(np.inf, -np.inf, 0, -np.inf), (75, 1, 1)), np.ones((keys, 1, 1))
+    mask = np.tile(np.arange(4) < 3, 75)[:, None] & (np.arange(keys) < 2)
+    y = quick_jit(lambda q: attend(q, key, 3 * key, mask=mask, sinks=sinks))(query)
+    assert_allclose(y[:4].ravel(), [np.nan, np.nan, 3 if sinks is None else 2, 0], 1e-6)
+
+
+def test_an_infinite_product_that_does_no_harm():
+    key, value = column(-np.inf, 0), column(2, 4)
+    assert attend(column(1), key, value) == 4
+    assert_allclose(attend(column(1), key, value, softcap=1.0), 4 - 2 / (1 + np.e), 1e-6)
+    assert attend(column(1), key, value, bias=np.float32([-np.inf] * 2)) == 0
+    assert np.isnan(attend(column(1), key[:1], value[:1]))
+
+
 @pytest.mark.parametrize("sizes", [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
 def test_empty_arrays(sizes):
     batch, queries, keys = sizes
