@@ -65,7 +65,8 @@ def _even_average(arguments: Arguments, statics: Statics, is_blind: Array) -> Ar
     """Averages all values, under dropout's mask if there is one."""
     query, value = arguments.query, arguments.value
     if arguments.dropout is None:
-        mean = jnp.mean(value, -3, working_dtype(value.dtype), keepdims=True)
+        total = jnp.sum(value, -3, working_dtype(value.dtype), keepdims=True)
+        mean = total / cast(jnp.asarray(jax.core.max_dim(value.shape[-3], 1)), total.dtype)
         return jnp.repeat(mean, query.shape[-2] // value.shape[-2], -2)
 
     def dropped() -> Array:

@@ -137,3 +137,9 @@ def test_attentions_residual_is_stocks():
         module.dot_product_attention(*QKV, **options)[1] for module in (jaxops.nn, jax.nn)
     )
     assert_allclose(ours, stock, 1e-5)
+
+
+def test_attention_on_no_keys_gives_zero_under_a_mask():
+    query, key = np.ones((1, 2, 1, 4), np.float32), np.ones((1, 0, 1, 4), np.float32)
+    y = jaxops.nn.dot_product_attention(query, key, key, mask=np.ones((1, 1, 2, 0), bool))
+    np.testing.assert_array_equal(y, 0 * query)
