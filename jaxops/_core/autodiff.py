@@ -78,7 +78,8 @@ def apply_rule(forward: Forward, backward: Backward, *operands: Tree) -> Tree:
         return result, _push_forward(linear, result, [tangents[i] for i in live])
 
     # It wraps `body`, not the custom_vjp, because `scan` drops this rule on some versions.
-    both_modes = jax.custom_jvp(body)
+    # `checkify` cannot differentiate a custom_jvp in which it finds something to check.
+    both_modes = jax.custom_jvp(functools.partial(in_one_step, f=body))
     both_modes.defjvp(with_current_settings(jvp), symbolic_zeros=True)
     return both_modes(*vary_together(list(map(without_reduced_axes, leaves))))
 
