@@ -22,6 +22,7 @@ from jaxops._core.checks import (
     as_int,
     as_key,
     as_mask,
+    as_precision,
     as_real,
     as_scalar,
     check_broadcasts_to,
@@ -135,7 +136,7 @@ def check_arguments(
     statics = Statics(
         *_check_window(local_window_size, as_bool("is_causal", is_causal)),
         as_bool("broadcast_dropout", broadcast_dropout),
-        precision,
+        as_precision(precision),
         implementation,
         as_bool("return_logsumexp", return_logsumexp),
         float(scale) if isinstance(scale, float) and q.dtype.itemsize == 2 else None,
@@ -183,6 +184,8 @@ def _check_lengths(name: str, lengths: Input | None, batch: Shape) -> AnyArray |
 def _check_segments(ids: Tree, queries: Shape, keys: Shape) -> tuple[AnyArray, AnyArray] | None:
     if ids is None:
         return None
+    if isinstance(ids, list) and all(isinstance(i, list) or not np.ndim(i) for i in ids):
+        ids = jnp.asarray(ids)  # A list of numbers is no pair of arrays.
     if not isinstance(ids, tuple | list):
         if queries != keys:
             raise ValueError(

@@ -1,5 +1,6 @@
 """Checks on arguments. A bad value raises where it is concrete and gives NaN where it is traced."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.types import Axes, Shape
@@ -194,6 +196,14 @@ def as_dtype(name: str, dtype: DTypeLike | None) -> np.dtype | None:
     """Checks for a floating dtype or None."""
     if dtype is None:
         return None
-    if not is_floating(np.dtype(dtype)):
-        raise TypeError(f"`{name}` must be a floating dtype or None, got {dtype!r}.")
-    return jax.dtypes.canonicalize_dtype(dtype)
+    with contextlib.suppress(TypeError):
+        if is_floating(np.dtype(dtype)):
+            return jax.dtypes.canonicalize_dtype(dtype)
+    raise TypeError(
+        f"`{name}` must be a floating dtype or None, got {dtype!r}. Pass one such as jnp.bfloat16."
+    )
+
+
+def as_precision(precision: Any) -> PrecisionLike:
+    """Makes a list a tuple, which can be a static argument."""
+    return tuple(precision) if isinstance(precision, list) else precision

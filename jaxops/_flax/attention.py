@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxops._attention.stand_in import attention_or_none
 from jaxops._core.arrays import cast, working_dtype
+from jaxops._core.checks import concrete
 from jaxops._core.types import Function, Tree
 
 _SERVED = {
@@ -29,7 +30,9 @@ def attend_like(original: Function, promote: Function, *args: Tree, **kwargs: Tr
     )
     bound.apply_defaults()
     given = bound.arguments
-    rate = 0.0 if given["deterministic"] else given["dropout_rate"]
+    rate = given["dropout_rate"]
+    if concrete(rate) == 0 or given["deterministic"]:  # At a rate of 0, that flag may be traced.
+        rate = 0.0
     if needs_weights or rate >= 1:
         return original(*args, **kwargs)
     found = attention_or_none(

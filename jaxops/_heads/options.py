@@ -15,6 +15,7 @@ from jaxops._core.checks import (
     as_bool,
     as_dtype,
     as_int,
+    as_precision,
     as_real,
     check_option,
     check_per_class,
@@ -113,7 +114,7 @@ def check_heads(
         hidden, length = heads[0].kernel.shape[:: -1 if transposed[0] else 1]
         heads = *heads, _check_low_rank(low_rank, hidden, length, dtype)
         transposed = *transposed, False
-    chosen = precision, classes, optimize, chunk_size, dtype, adapted
+    chosen = as_precision(precision), classes, optimize, chunk_size, dtype, adapted
     return heads, Options(transposed, *chosen, *_known_layout(heads, transposed))
 
 

@@ -62,7 +62,14 @@ def test_a_narrow_table_on_a_mesh(kind):
 
 @pytest.mark.parametrize(
     "bad",
-    [{"table": 1.0}, {"ids": 0.5}, {"ids": -1}, {"ids": np.int64(2**32)}, {"dtype": int}],
+    [
+        {"table": 1.0},
+        {"ids": 0.5},
+        {"ids": -1},
+        {"ids": np.int64(2**32)},
+        {"dtype": int},
+        {"dtype": "bf16"},
+    ],
     ids=str,
 )
 def test_an_error_names_the_argument(bad):
