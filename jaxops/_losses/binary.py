@@ -19,7 +19,7 @@ from jaxops._core.checks import (
 from jaxops._core.elementwise import Declared, elementwise
 from jaxops._core.types import Input, Shape
 from jaxops._losses.samples import Samples, weigh_samples
-from jaxops._losses.scalars import check_scalars
+from jaxops._losses.scalars import check_scalars, harmless_if_unused
 from jaxops._losses.shell import Loss
 from jaxops._losses.targets import (
     Reduction,
@@ -91,7 +91,8 @@ class _BinaryCrossEntropy(Loss):
         return weigh_samples(weights, shape, self.reduction, dtype)._replace(labels=labels)
 
     def evaluate(self, operands: Array, targets: Targets, samples: Samples) -> tuple[Array, None]:
-        arguments = (operands, samples.labels, targets.class_weights, samples.factor)
+        pos_weight = harmless_if_unused(targets.class_weights, FINITE, samples.factor == 0)
+        arguments = (operands, samples.labels, pos_weight, samples.factor)
         if (gamma := samples.scalars.get("focal_gamma")) is None:
             return _losses.trace(*arguments), None
         return _focal_losses.trace(*arguments, gamma), None

@@ -121,8 +121,9 @@ class CrossEntropy(RowLoss):
         else:
             spread = factor * samples.class_unit * (smoothing / count)
             mass, weights = existing, Terms(weight * (1 - smoothing), spread)
-        if mass is not None and samples.class_weights is not None:
-            mass = mass * samples.class_weights
+        if mass is not None and (each := samples.class_weights) is not None:
+            unused = (mass == 0) | (given.masked if is_soft else smoothing == 0)
+            mass = mass * cleared(each, unused, ~jnp.isfinite(each))
         if z_loss is not None:
             weights = weights._replace(z_loss=weight * z_loss)
         return given._replace(weights=weights, parameters=_Parameters(mass, gamma))

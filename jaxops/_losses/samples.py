@@ -11,6 +11,7 @@ from jaxops._core.checks import is_floating, nan_unless
 from jaxops._core.types import Shape, Tree
 from jaxops._losses.targets import LEAST_NET_WEIGHT, Reduction, Targets
 from jaxops._math.classes import Classes
+from jaxops._math.products import cleared
 
 
 class Samples(NamedTuple):
@@ -109,10 +110,12 @@ def _weigh_labelled(
     unit = jnp.ones((), dtype)
     if class_weights is not None:
         class_weight = jnp.where(ignored, 0, classes.pick(class_weights, labels))
+        class_weight = cleared(class_weight, weights == 0, ~jnp.isfinite(class_weight))
         if reduction == "mean":
             # The vector's own level depends on no label, so `vmap` does not copy the vector.
             level = _level_of(class_weight)
-            own = classes.across_shards(_level_of(class_weights), lax.pmin)
+            finite = jnp.where(jnp.isfinite(class_weights), class_weights, 0)
+            own = classes.across_shards(_level_of(finite), lax.pmin)
             unit = jnp.where(jnp.any(class_weight != 0), level, 1) / own
             class_weights, class_weight = class_weights * own, class_weight * level
         class_weight = class_weight * validity

@@ -2,20 +2,23 @@
 
 from collections.abc import Mapping
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.arrays import cast
+from jaxops._core.arrays import cast, with_rank
 from jaxops._core.checks import (
     NONNEGATIVE,
     POSITIVE,
     UNIT_INTERVAL,
+    Domain,
     as_parameter,
     as_scalar,
     check_broadcasts_to,
     nan_unless,
 )
 from jaxops._core.types import Input, Real, Shape
+from jaxops._math.products import cleared
 
 # Each option's domain, and the value that turns it off.
 _OPTIONS = {
@@ -50,6 +53,22 @@ def check_per_token(name: str, value: Input, tokens: Shape) -> Real:
         )
     check_broadcasts_to(name, array, tokens, "the tokens")
     return array[..., None]
+
+
+def harmless_if_unused(option: Array, domain: Domain, masked: Array) -> Array:
+    """Puts 1 for each bad entry of an array of options that only masked samples read."""
+    if not option.ndim or not masked.ndim:
+        return option
+    option = with_rank(option, masked.ndim)
+    readers = tuple(axis for axis, size in enumerate(option.shape) if size == 1)
+    return cleared(option, jnp.all(masked, readers, keepdims=True), ~domain.contains(option), 1)
+
+
+def for_counted_samples(scalars: Mapping[str, Array], masked: Array) -> dict[str, Array]:
+    return {
+        name: harmless_if_unused(value, _OPTIONS[name][0], masked)
+        for name, value in scalars.items()
+    }
 
 
 def in_dtype(scalars: Mapping[str, Real], dtype: np.dtype) -> tuple[dict[str, Array], Array]:

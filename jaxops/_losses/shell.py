@@ -14,7 +14,7 @@ from jaxops._core.sharding import with_auto_axes
 from jaxops._core.types import Shape, Tree
 from jaxops._heads.objective import Given, Objective
 from jaxops._losses.samples import Samples, weigh_rows
-from jaxops._losses.scalars import in_dtype
+from jaxops._losses.scalars import for_counted_samples, in_dtype
 from jaxops._losses.targets import Reduction, Targets
 from jaxops._math.classes import Classes
 from jaxops._math.hints import stored
@@ -53,8 +53,9 @@ def _jaxops_loss(operands: Tree, targets: Targets, *, loss: Loss) -> tuple[Array
 
     def run(operands: Tree, targets: Targets) -> tuple[Array, Tree]:
         dtype = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(operands)))
-        scalars, validity = in_dtype(targets.scalars or {}, dtype)
+        scalars, _ = in_dtype(targets.scalars or {}, dtype)
         samples = loss.weigh(targets._replace(scalars=scalars), shape, dtype)
+        scalars, validity = in_dtype(for_counted_samples(scalars, samples.factor == 0), dtype)
         samples = samples._replace(factor=samples.factor * validity, scalars=scalars)
         losses, statistics = loss.evaluate(operands, targets, samples)
         statistics = jax.tree.map(lambda each: jnp.squeeze(each, class_axes), statistics)

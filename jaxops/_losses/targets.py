@@ -73,7 +73,8 @@ def check_divisor(reduction: Reduction, targets: Targets) -> None:
     labels, ignored, per_class, per_sample = known
     weights = np.float64(1) if targets.sample_weights is None else per_sample.astype(np.float64)
     if targets.class_weights is not None:
-        weights = weights * per_class.astype(np.float64).take(labels.astype(np.intp), mode="clip")
+        of_label = per_class.astype(np.float64).take(labels.astype(np.intp), mode="clip")
+        weights = weights * np.where(weights == 0, 0, of_label)
     if targets.ignore_index is not None:
         weights = np.where(labels == ignored.item(), 0, weights)
     if abs(weights.sum()) < LEAST_NET_WEIGHT * np.abs(weights).sum():
