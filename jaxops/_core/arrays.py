@@ -27,6 +27,14 @@ def widened(x: Array) -> Array:
     return z if z.dtype == x.dtype else lax.reduce_precision(z, 8, jnp.finfo(x.dtype).nmant)
 
 
+def rounded_to(x: Array, dtype: np.dtype | None) -> Array:
+    """Returns the values that a cast to `dtype` would, in the dtype of `x` and with slope 1."""
+    if dtype is None or dtype.itemsize >= x.dtype.itemsize:
+        return x
+    constant = lax.stop_gradient(x)
+    return cast(widened(cast(constant, dtype)), x.dtype) + jnp.where(jnp.isinf(x), 0, x - constant)
+
+
 def keep_weak(y: Array, *inputs: ArrayLike) -> Array:
     """Returns `y`, weakly typed if all the inputs are."""
     return compat.as_weak(y) if all(jax.typeof(x).weak_type for x in inputs) else y

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.arrays import cast, with_rank, working_dtype
-from jaxops._core.checks import as_real
+from jaxops._core.arrays import cast, rounded_to, with_rank, working_dtype
+from jaxops._core.checks import as_dtype, as_real
 from jaxops._core.types import Input
 from jaxops._flax.shared import LOGIT_OPTIONS, fields
 from jaxops._heads.options import LowRank
@@ -46,7 +46,8 @@ class Methods:
     def _head(self: Any, x: Input) -> tuple[Any, Any, dict[str, Any]]:
         """Returns `x`, the kernel, and the keywords that every fused head takes."""
         x, kernel, bias = self._operands(as_real("x", x))
-        dtype = self.dtype if self.promote_dtype is None else None
+        dtype = as_dtype("dtype", self.dtype) if self.promote_dtype is None else None
+        bias = None if bias is None else rounded_to(bias, dtype)  # As Flax's dense layers do.
         return x, kernel, fields(self, ENGINE_OPTIONS) | {"bias": bias, "dtype": dtype}
 
     @overload

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxops._core.arrays import cast, widened, working_dtype
+from jaxops._core.arrays import cast, rounded_to, widened, working_dtype
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.settings import setting
 from jaxops._core.types import Axes, Tree
@@ -154,9 +154,7 @@ def sum_of_groups(d_kernels: Array, dtype: np.dtype) -> Array:
 
 def projected(x: Array, a: Array, precision: PrecisionLike, dtype: np.dtype | None) -> Array:
     """Returns `x @ a` in `dtype`, as if `a` were cast to it. Its gradient is not rounded."""
-    if dtype is not None and dtype.itemsize < a.dtype.itemsize:
-        info, constant = jnp.finfo(dtype), lax.stop_gradient(a)
-        a = lax.reduce_precision(constant, info.nexp, info.nmant) + (a - constant)
+    a = rounded_to(a, dtype)
     wide = working_dtype(x.dtype, a.dtype)
     product = jnp.tensordot(cast(x, wide), cast(a, wide), 1, precision=precision)
     return cast(product, x.dtype if dtype is not None or x.dtype == a.dtype else wide)

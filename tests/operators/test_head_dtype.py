@@ -67,3 +67,19 @@ def test_every_product_of_a_large_head_takes_the_dtype():
 def test_a_dtype_that_is_not_floating_is_refused():
     with pytest.raises(TypeError, match="`dtype` must be a floating dtype"):
         jaxops.linear_log_probs(*operands(), dtype=int)
+
+
+def test_an_adapter_keeps_float16s_subnormal_numbers():
+    low_rank = np.full((4, 1), 2.0**-15, np.float32), np.float32([[128, 0]])
+    options = {"low_rank": low_rank, "dtype": jnp.float16}
+    loss = jaxops.linear_cross_entropy(np.full(4, 64.0), np.zeros((4, 2)), 0, **options)
+    np.testing.assert_allclose(loss, np.log1p(np.exp(-1)), 1e-6)
+
+
+def test_a_module_rounds_its_bias_as_its_logits_do():
+    module = jaxops.nnx.LinearCrossEntropy(1, 3, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    module.bias[...] = jnp.array([100.2, 100, -np.inf])
+    x = np.zeros(1, np.float32)
+    np.testing.assert_array_equal(np.float32(module.logits(x)), [100, 100, -np.inf])
+    loss, gradients = nnx.jit(nnx.value_and_grad(lambda module: module(x, 0)))(module)
+    np.testing.assert_allclose([loss, *gradients.bias[...]], [np.log(2), -0.5, 0.5, 0], 1e-6)
