@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.arrays import cast, rounded_to, with_rank, working_dtype
-from jaxops._core.checks import as_dtype, as_real
+from jaxops._core.checks import as_dtype, as_mask, as_real
 from jaxops._core.types import Input
 from jaxops._flax.shared import LOGIT_OPTIONS, fields
 from jaxops._heads.options import LowRank
@@ -172,7 +172,12 @@ class Methods:
             logits += with_rank(bias, logits.ndim)
         if self.softcap is not None:
             wide = working_dtype(logits.dtype)
-            logits = cast(capped(cast(logits, wide), cast(self.softcap, wide)), logits.dtype)
+            logits = cast(
+                capped(cast(logits, wide), cast(as_real("softcap", self.softcap), wide)),
+                logits.dtype,
+            )
         if self.where is None:
             return logits
-        return jnp.where(with_rank(jnp.asarray(self.where), logits.ndim), logits, -jnp.inf)
+        return jnp.where(
+            with_rank(jnp.asarray(as_mask("where", self.where)), logits.ndim), logits, -jnp.inf
+        )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from flax import linen
 from flax.linen.dtypes import promote_dtype as flax_promote_dtype
 from flax.typing import Dtype, Initializer, PrecisionLike
@@ -14,7 +15,7 @@ from jax import Array
 from jaxops._activations.piecewise import hard_sigmoid
 from jaxops._activations.rectifiers import DEFAULT_SLOPE, leaky_relu
 from jaxops._activations.smooth import softplus
-from jaxops._core.checks import as_array, shape_of
+from jaxops._core.checks import as_array, concrete, shape_of
 from jaxops._core.types import Function, Input, Tree
 from jaxops._flax import head, norms, shared
 from jaxops._flax.attention import attend_like, with_signature_of
@@ -49,7 +50,27 @@ __all__ = [
 ]
 
 
-class Softplus(linen.Module):
+class _WithSettings(linen.Module):
+    """Keeps fields that are arrays on the host, where `linen.jit` can compare them."""
+
+    def __post_init__(self) -> None:
+        self._move_settings()
+        super().__post_init__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restores a pickle, with defaults for the options that are newer than it."""
+        vars(self).update({f.name: f.default for f in dataclasses.fields(self)}, **state)
+        self._move_settings()
+
+    @linen.nowrap
+    def _move_settings(self) -> None:
+        for name in shared.SETTINGS:
+            value = vars(self).get(name)
+            if isinstance(value, Array | np.ndarray) and (known := concrete(value)) is not None:
+                vars(self)[name] = known[()]
+
+
+class Softplus(_WithSettings):
     """Applies `jaxops.softplus`. With `learnable=True`, `beta` is a parameter of `param_dtype`."""
 
     beta: Input = 1.0
@@ -65,7 +86,7 @@ class Softplus(linen.Module):
         return softplus(x, beta, self.threshold)
 
 
-class LeakyReLU(linen.Module):
+class LeakyReLU(_WithSettings):
     """Applies `jaxops.leaky_relu`."""
 
     alpha: Input = DEFAULT_SLOPE
@@ -79,7 +100,7 @@ class LeakyReLU(linen.Module):
         )
 
 
-class HardSigmoid(linen.Module):
+class HardSigmoid(_WithSettings):
     """Applies `jaxops.hard_sigmoid`, with ONNX's defaults; `alpha=1/6` gives that of `jax.nn`."""
 
     alpha: Input = 0.2
@@ -144,7 +165,7 @@ class AlphaDropout(_Dropping):
     _function = staticmethod(alpha_dropout)
 
 
-class RReLU(linen.Module):
+class RReLU(_WithSettings):
     """Applies `jaxops.rrelu`, with the keys and modes of `Dropout`."""
 
     lower: Input = 1 / 8
@@ -254,15 +275,11 @@ class Embed(linen.Embed, StandIn):
         return super().__call__(inputs) if rows is None else rows
 
 
-class _Loss(linen.Module):
+class _Loss(_WithSettings):
     _: dataclasses.KW_ONLY
     reduction: Reduction = "mean"
     ignore_index: Input | None = None
     class_weights: Input | None = None
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Restores a pickle, with defaults for the options that are newer than it."""
-        vars(self).update({f.name: f.default for f in dataclasses.fields(self)}, **state)
 
 
 class _LossOnLogits(_Loss):

@@ -53,11 +53,19 @@ _NO_METADATA: Mapping[str, Any] = MappingProxyType({})
 
 
 def _setting(value: Any) -> Any:
-    """Marks an array as data, since NNX hashes every other attribute."""
-    return nnx.data(value) if isinstance(value, np.ndarray | Array) else value
+    """Makes an array a variable. NNX would hash it, or lose it in some transformations."""
+    is_array = isinstance(value, np.ndarray | Array)
+    return nnx.Variable(value, tag="jaxops.setting") if is_array else value
 
 
-class Softplus(nnx.Module):
+class _WithSettings(nnx.Module):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restores a pickle. Up to 0.3.0, one holds bare arrays."""
+        settings = {name: _setting(state[name]) for name in state if name in shared.SETTINGS}
+        vars(self).update(state | settings)
+
+
+class Softplus(_WithSettings):
     """Applies `jaxops.softplus`. With `learnable=True`, `beta` is a parameter of `param_dtype`."""
 
     def __init__(
@@ -77,7 +85,7 @@ class Softplus(nnx.Module):
         return softplus(x, self.beta, self.threshold)
 
 
-class LeakyReLU(nnx.Module):
+class LeakyReLU(_WithSettings):
     """Applies `jaxops.leaky_relu`."""
 
     def __init__(
@@ -89,7 +97,7 @@ class LeakyReLU(nnx.Module):
         return leaky_relu(x, self.alpha)
 
 
-class HardSigmoid(nnx.Module):
+class HardSigmoid(_WithSettings):
     """Applies `jaxops.hard_sigmoid`, with ONNX's defaults; `alpha=1/6` gives that of `jax.nn`."""
 
     def __init__(self, alpha: Input = 0.2, beta: Input = 0.5) -> None:
@@ -198,7 +206,7 @@ class AlphaDropout(_Dropping):
     _function = staticmethod(alpha_dropout)
 
 
-class RReLU(_Stochastic):
+class RReLU(_Stochastic, _WithSettings):
     """Applies `jaxops.rrelu`, with the keys and modes of `Dropout`."""
 
     def __init__(
@@ -301,7 +309,7 @@ class Embed(nnx.Embed, StandIn):
         return rows if out_sharding is None else reshard(rows, out_sharding)
 
 
-class _Loss(nnx.Module):
+class _Loss(_WithSettings):
     def _store(self, names: tuple[str, ...], arguments: dict[str, Any]) -> None:
         for name in names:
             setattr(self, name, _setting(arguments[name]))

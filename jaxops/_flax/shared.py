@@ -15,6 +15,16 @@ _LABEL_OPTIONS = ("reduction", "ignore_index", "class_weights")
 NLL_OPTIONS = (*_LABEL_OPTIONS, "log_probs", "axis")
 LOGIT_OPTIONS = (*_LABEL_OPTIONS, "label_smoothing", "z_loss", "softcap", "where")
 CROSS_ENTROPY_OPTIONS = (*LOGIT_OPTIONS, "focal_gamma", "axis")
+# The fields of our modules that may be arrays.
+SETTINGS = {
+    *CROSS_ENTROPY_OPTIONS,
+    "alpha",
+    "beta",
+    "threshold",
+    "negative_slope",
+    "lower",
+    "upper",
+}
 
 
 def fields(module: Any, names: tuple[str, ...]) -> dict[str, Any]:

@@ -26,6 +26,10 @@ CLASSES = [
 
 every_release = pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 
+written_by_a_newer_flax = pytest.mark.skipif(
+    not hasattr(flax.nnx.PReLU(), "promote_dtype"), reason="a newer Flax wrote them"
+)
+
 
 def load(name, release):
     return pickle.loads((STORED / f"{name}-{release}.pickle").read_bytes())
@@ -67,9 +71,7 @@ def test_stored_names_load_as_todays(release):
         assert found in [getattr(home, name, None) for home in homes]
 
 
-@pytest.mark.skipif(
-    not hasattr(flax.nnx.PReLU(), "promote_dtype"), reason="a newer Flax wrote them"
-)
+@written_by_a_newer_flax
 @every_release
 def test_stored_modules_give_todays_results(release):
     for key, module in load("modules", release).items():
