@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, keep_weak, row_sum, with_rank, working_dtype
+from jaxops._core.arrays import cast, keep_weak, only_where, row_sum, with_rank, working_dtype
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.checks import (
     FINITE,
@@ -25,7 +25,7 @@ from jaxops._core.opaque import batched_by
 from jaxops._core.primitives import Dims
 from jaxops._core.sharding import with_auto_axes
 from jaxops._core.types import Axes, Input, Real, Shape, Tree
-from jaxops._math.moments import Span, measure_rows, standardized_sum
+from jaxops._math.moments import Span, Standardizer, measure_rows, standardized_sum
 
 
 class Layout(NamedTuple):
@@ -37,6 +37,53 @@ class Layout(NamedTuple):
     @property
     def name(self) -> str:
         return "group_norm" if self.span.groups else "layer_norm" if self.centre else "rms_norm"
+
+
+def scaled_and_shifted(u: Array, scale: Array | None, bias: Array | None) -> Array:
+    y = u if scale is None else u * scale
+    return y if bias is None else y + bias
+
+
+def constant_axes(x: Array, *parameters: Array | None) -> Axes:
+    """Returns the axes of `x` along which no parameter changes."""
+    return tuple(i for i in range(x.ndim) if all(p is None or p.shape[i] == 1 for p in parameters))
+
+
+def pull_norm(
+    z: Array,
+    g: Array,
+    scale: Array | None,
+    rows: Standardizer,
+    span: Span,
+    constant: Axes,
+    counted: Array | None = None,
+) -> tuple[Array, ...]:
+    """Returns the cotangents of a norm's input `z`, its scale, its bias and its epsilon.
+
+    With `u` the standardised row, `s` its spread, `n` its size and `h = scale * g`:
+
+        dz = (h - sum(h) / n - u * sum(h * u) / n) / s
+
+    RMS has no `sum(h)`. If the statistics come only from the `counted` entries, the others have
+    only `h / s`.
+    """
+    shared = tuple(axis for axis in constant if axis in span.axes)  # The statistics are too.
+    size = span.size(z) if counted is None else span.reduce(row_sum, cast(counted, z.dtype))
+    standardize = span.spread(rows, z)
+
+    def share_of(total: Array) -> Array:
+        return only_where(span.spread(total / size, z), counted, 0)
+
+    g_sums, products = row_sum(g, shared), row_sum(g * standardize.deviation(z), shared)
+    h, moment = g if scale is None else g * scale, span.sum(products, scale)
+    d_scale = standardized_sum(products, g_sums, standardize, axes=constant)
+    if rows.drift is not None:
+        level = span.sum(g_sums, scale)
+        h, moment = h - share_of(level), moment - level * rows.drift
+    alignment = moment * rows.gain
+    d_z = standardize.over_spread(h - standardize(z) * share_of(alignment))
+    d_epsilon = rows.over_spread(rows.over_spread(-0.5 * alignment))
+    return d_z, d_scale, row_sum(g_sums, constant), d_epsilon
 
 
 def _batch(
@@ -62,40 +109,29 @@ def _normalize_rows(
     layout: Layout,
     dtype: np.dtype,
 ) -> Array:
-    """Normalises `x`. With `u` the standardised row, `s` its spread and `h = scale * dy`:
-
-    dx = (h - mean(h) - u * mean(h * u)) / s, where RMS has no `mean(h)`.
-    """
     (span, centre), wide = layout, epsilon.dtype
-    # Along `constant` the parameters do not change. Along `shared` the statistics do not either.
-    constant = tuple(
-        i for i in range(x.ndim) if all(p is None or p.shape[i] == 1 for p in (scale, bias))
-    )
-    shared = tuple(axis for axis in constant if axis in span.axes)
+    constant = constant_axes(x, scale, bias)
 
     def forward(
         _: Tree, x: Array, scale: Array | None, bias: Array | None, epsilon: Array
     ) -> tuple[Array, Tree]:
         rows = measure_rows(x, epsilon, span=span, centre=centre)
-        y = span.spread(rows, x)(cast(x, wide))
-        y = y if scale is None else y * scale
-        return cast(y if bias is None else y + bias, dtype), (x, scale, rows)
+        y = scaled_and_shifted(span.spread(rows, x)(cast(x, wide)), scale, bias)
+        return cast(y, dtype), (x, scale, rows)
 
     def backward(_: Tree, saved: Tree, cotangent: Array) -> tuple[Array, ...]:
         x, scale, rows = saved
-        standardize, z, g = span.spread(rows, x), cast(x, wide), cast(cotangent, wide)
-        g_sums, products = row_sum(g, shared), row_sum(g * standardize.deviation(z), shared)
-        h, moment = g if scale is None else g * scale, span.sum(products, scale)
-        d_scale = standardized_sum(products, g_sums, standardize, axes=constant)
-        if centre:
-            level = span.sum(g_sums, scale)
-            h, moment = h - span.spread(level / span.size(z), x), moment - level * rows.drift
-        alignment = moment * rows.gain
-        d_x = standardize.over_spread(h - standardize(z) * span.spread(alignment / span.size(z), x))
-        d_epsilon = rows.over_spread(rows.over_spread(-0.5 * alignment))
-        return d_x, d_scale, row_sum(g_sums, constant), d_epsilon
+        return pull_norm(cast(x, wide), cast(cotangent, wide), scale, rows, span, constant)
 
     return apply_rule(forward, backward, x, scale, bias, epsilon)
+
+
+def wide_parameters(wide: np.dtype, *given: Real | None) -> tuple[Tree, Tree, Array]:
+    """Turns scale, bias, epsilon and offset into the first three. A bad number becomes NaN."""
+    scale, bias, epsilon, offset = jax.tree.map(lambda a: cast(a, wide), given)
+    if scale is not None and offset is not None:
+        scale = (scale + offset) * nan_unless(FINITE.contains(offset), wide)
+    return scale, bias, epsilon * nan_unless(NONNEGATIVE.contains(epsilon), wide)
 
 
 @always_jit("layout", "dtype")
@@ -110,17 +146,9 @@ def normalize(
 ) -> Array:
     """Applies a norm to checked arguments. `scale` and `bias` have the rank of `x`."""
 
-    def run(
-        x: Array, scale: Array | None, bias: Array | None, epsilon: Array, offset: Array | None
-    ) -> Array:
-        wide = working_dtype(x.dtype, dtype or x.dtype)
-        scale, bias, epsilon, offset = jax.tree.map(
-            lambda a: cast(a, wide), (scale, bias, epsilon, offset)
-        )
-        epsilon = epsilon * nan_unless(NONNEGATIVE.contains(epsilon), wide)
-        if scale is not None and offset is not None:
-            scale = (scale + offset) * nan_unless(FINITE.contains(offset), wide)
-        return _normalize_rows(x, scale, bias, epsilon, layout=layout, dtype=dtype or x.dtype)
+    def run(x: Array, *given: Real | None) -> Array:
+        parameters = wide_parameters(working_dtype(x.dtype, dtype or x.dtype), *given)
+        return _normalize_rows(x, *parameters, layout=layout, dtype=dtype or x.dtype)
 
     x = jnp.asarray(x)
     with operator_scope(layout.name):

@@ -5,16 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen
 from flax.linen.dtypes import canonicalize_dtype
 from flax.typing import Dtype
 from jax import Array
 
 from jaxops._core.arrays import cast, working_dtype
-from jaxops._core.checks import as_axis, as_real, is_floating
-from jaxops._core.compiling import operator_scope
+from jaxops._core.checks import as_axis, as_real, check_broadcasts_to, is_floating
 from jaxops._core.types import Axes, Shape
-from jaxops._flax.partial_norms import normalize_partly
+from jaxops._flax.partial_norms import Devices, normalize_partly
 from jaxops._flax.shared import fields
 from jaxops._math.moments import Span
 from jaxops._norms import Layout, check_epsilon, check_offset, group_layout, normalize
@@ -30,6 +30,10 @@ def neutral_scale(
 def _sorted_axes(name: str, axes: Any, ndim: int) -> Axes:
     listed = axes if isinstance(axes, Iterable) else [axes]
     return tuple(sorted({as_axis(name, axis, ndim) for axis in listed}))
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple | np.ndarray) else value
 
 
 def feature_shape(module: Any, x: Any) -> Shape:
@@ -62,13 +66,12 @@ def _run(
         operands = as_real("x", x), scale, bias, check_epsilon(module.epsilon)
         if mask is None and module.axis_name is None:
             return normalize(*operands, offset, layout, dtype)
-        z, scale, bias, epsilon = jax.tree.map(
-            lambda a: cast(a, working_dtype(x.dtype, dtype)), operands
+        mask = jnp.asarray(True if mask is None else mask, bool)
+        check_broadcasts_to("mask", mask, x.shape, "`x`")
+        devices = Devices(*map(_hashable, (module.axis_name, module.axis_index_groups)))
+        return normalize_partly(
+            *operands, offset, mask=mask, layout=layout, dtype=dtype, devices=devices
         )
-        scale = scale if scale is None or offset is None else scale + offset
-        devices = module.axis_name, module.axis_index_groups
-        with operator_scope(layout.name):
-            return cast(normalize_partly(z, scale, bias, epsilon, mask, layout, *devices), dtype)
 
     # Complex numbers, or a result of integers, stay Flax's.
     if scale is not None and offset is not None:

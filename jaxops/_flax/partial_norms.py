@@ -1,75 +1,93 @@
 """A norm whose statistics leave out masked entries, or run across the devices of `axis_name`."""
 
-from collections.abc import Hashable
+import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, row_sum
-from jaxops._core.types import Function, Tree
-from jaxops._math.moments import Span, measure_rows
-from jaxops._norms import Layout
+from jaxops._core.arrays import cast, row_sum, working_dtype
+from jaxops._core.autodiff import apply_rule
+from jaxops._core.compiling import always_jit, operator_scope
+from jaxops._core.opaque import in_one_step
+from jaxops._core.sharding import with_auto_axes
+from jaxops._core.types import Real, Tree
+from jaxops._math.moments import Standardizer
+from jaxops._math.partial_moments import Devices, measure_part
+from jaxops._norms import Layout, constant_axes, pull_norm, scaled_and_shifted, wide_parameters
 
 
-class _PartialSpan:
-    """Reduces like a `Span`. Each device's mean counts equally, as in Flax."""
-
-    def __init__(self, span: Span, counts: Array, across: Function) -> None:
-        self._span, self._counts, self._across = span, counts, across
-        self.spread = span.spread
-
-    def size(self, x: Array) -> Array:
-        local = self._span.reduce(row_sum, cast(self._counts, x.dtype))
-        return self.spread(local * self._across(lax.psum, 1), x)
-
-    def reduce(self, reduction: Function, x: Array) -> Array:
-        neutral, collective = (0, lax.psum) if reduction is row_sum else (-jnp.inf, lax.pmax)
-        return self._across(
-            collective, self._span.reduce(reduction, jnp.where(self._counts, x, neutral))
-        )
-
-    def mean(self, x: Array) -> Array:
-        return self.reduce(row_sum, x / self.size(x))
+def _is_lost(z: Array, counts: Array, standardize: Standardizer, in_empty_row: Array) -> Array:
+    """Marks what has no finite result through no fault of the entries that count."""
+    return in_empty_row | (~counts & ~jnp.isfinite(standardize(z)))
 
 
-def normalize_partly(
+def _normalized(
     x: Array,
     scale: Array | None,
     bias: Array | None,
     epsilon: Array,
-    mask: Array | None,
+    mask: Array,
+    *,
     layout: Layout,
-    axis_name: Hashable,
-    axis_index_groups: Tree,
+    devices: Devices,
+) -> tuple[Array, tuple[Standardizer, Array]]:
+    """Returns the unrounded result, each row's statistics, and which rows are masked entirely."""
+    span, z, counts = layout.span, cast(x, epsilon.dtype), jnp.broadcast_to(mask, x.shape)
+    is_empty = devices.across(lax.pmin, span.reduce(row_sum, cast(counts, np.int32))) == 0
+    in_empty_row = span.spread(is_empty, z)
+    # Collectives must stay where their `vmap` can see them, and outside any branch.
+    measure = measure_part if devices.axis_name is None else measure_part.plain
+    operands = z, jnp.where(is_empty, 1, epsilon), counts, in_empty_row
+    rows = measure(*operands, span=span, centre=layout.centre, devices=devices)
+    standardize = span.spread(rows, z)
+    unguarded = lax.stop_gradient(scaled_and_shifted(standardize(z), scale, bias))
+    is_lost = _is_lost(z, counts, standardize, in_empty_row)
+    y = scaled_and_shifted(standardize(jnp.where(is_lost, 0, z)), scale, bias)
+    return jnp.where(is_lost, jnp.where(in_empty_row, jnp.nan, unguarded), y), (rows, is_empty)
+
+
+def _normalize_masked(x: Array, *others: Array, layout: Layout, dtype: np.dtype) -> Array:
+    span, constant = layout.span, constant_axes(x, *others[:2])
+
+    def forward(_: Tree, x: Array, scale: Tree, *others: Array) -> tuple[Array, Tree]:
+        y, found = in_one_step(x, scale, *others, f=_normalized, layout=layout, devices=Devices())
+        return cast(y, dtype), (x, scale, others[-1], *found)
+
+    def backward(_: Tree, saved: Tree, cotangent: Array) -> tuple[Array | None, ...]:
+        x, scale, mask, rows, is_empty = saved
+        z, g = (cast(a, rows.gain.dtype) for a in (x, cotangent))
+        counts, in_empty_row = jnp.broadcast_to(mask, x.shape), span.spread(is_empty, z)
+        is_lost = _is_lost(z, counts, span.spread(rows, z), in_empty_row)
+        z, g = (jnp.where(is_lost, 0, a) for a in (z, g))
+        d_z, *others = pull_norm(z, g, scale, rows, span, constant, counts | in_empty_row)
+        return jnp.where(is_lost, 0, d_z), *others, None
+
+    return apply_rule(forward, backward, x, *others)
+
+
+@always_jit("layout", "dtype", "devices")
+def normalize_partly(
+    x: Array,
+    *parameters: Real | None,
+    mask: Array,
+    layout: Layout,
+    dtype: np.dtype,
+    devices: Devices,
 ) -> Array:
-    """Normalises `x`, in the working dtype. A row that is masked entirely gives NaN, as in Flax.
+    """Works like `normalize`. A row that is masked entirely gives NaN, as in Flax.
 
     What is masked and not finite gets no gradient, so that it cannot spoil the others.
     """
-    span = layout.span
 
-    def across(collective: Function, value: Tree) -> Tree:
-        return (
-            value
-            if axis_name is None
-            else collective(value, axis_name, axis_index_groups=axis_index_groups)
-        )
+    def run(x: Array, mask: Array, *given: Real | None) -> Array:
+        operands = x, *wide_parameters(working_dtype(x.dtype, dtype), *given), mask
+        if devices.axis_name is None:
+            return _normalize_masked(*operands, layout=layout, dtype=dtype)
+        # A backward rule runs outside the `vmap` that may bind this name, so JAX derives it.
+        together = functools.partial(_normalized, layout=layout, devices=devices)
+        return cast(jax.checkpoint(together)(*operands)[0], dtype)
 
-    def affine(u: Array) -> Array:
-        u = u if scale is None else u * scale
-        return u if bias is None else u + bias
-
-    counts = jnp.broadcast_to(jnp.asarray(True if mask is None else mask, bool), x.shape)
-    is_empty = across(lax.pmin, span.reduce(row_sum, cast(counts, np.int32))) == 0
-    in_empty_row = span.spread(is_empty, x)
-    partial = _PartialSpan(span, counts | in_empty_row, across)
-    z = jnp.where(counts & ~in_empty_row, x, 0)
-    rows = measure_rows.plain(
-        z, jnp.where(is_empty, 1, epsilon), span=partial, centre=layout.centre
-    )
-    standardize = span.spread(rows, x)
-    unguarded = lax.stop_gradient(affine(standardize(x)))
-    is_lost = in_empty_row | (~counts & ~jnp.isfinite(unguarded))
-    y = affine(standardize(jnp.where(is_lost, 0, x)))
-    return jnp.where(is_lost, jnp.where(in_empty_row, jnp.nan, unguarded), y)
+    with operator_scope(layout.name):
+        return with_auto_axes(run, x, mask, *parameters, result_axes=range(x.ndim))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxops
+import jaxops.linen
 from benchmarks.offline.hlo import Program
 from catalog import peers, samples
 from catalog.activations import ACTIVATIONS
@@ -53,6 +54,9 @@ def program_that_calls(name):
     if name == "softmax_backward":  # In float32 it has nothing to compute again.
         x = samples.drawn(samples.Sample((8, 4), "bfloat16"))
         return lambda x: jax.vjp(jaxops.softmax, x)[1](x), [x]
+    if name == "measure_part":
+        norm = jaxops.linen.LayerNorm(use_scale=False, use_bias=False)
+        return lambda x: norm.apply({}, x, mask=x > -3), [BY_NAME["layer_norm"].arguments["x"]]
     shape, dtype, options = HEADS[name]
     inputs, labels = samples.drawn(peers.HEAD.arguments(shape, dtype))
     loss = functools.partial(jaxops.linear_cross_entropy, **{"optimize": "memory"} | options)

@@ -1,6 +1,7 @@
 """Every constructor and call argument of Flax's norms, against Flax."""
 
 import dataclasses
+import functools
 import inspect
 
 import flax.linen
@@ -13,6 +14,7 @@ import pytest
 
 import jaxops.linen
 import jaxops.nnx
+from catalog.residuals import saved_bytes
 from tests.compiling import quick_jit
 from tests.contract import rows
 from tests.contract.rows import assert_close
@@ -184,3 +186,49 @@ def test_what_is_masked_spoils_no_gradient():
     assert_close(
         quick_jit(jax.grad(first))(np.ones(3, np.float32)), np.array([0.270501, 0, 0]), 1e-6
     )
+
+
+@pytest.mark.parametrize("mask", [None, np.arange(8) != 2], ids=["whole", "masked"])
+def test_groups_of_devices_have_their_own_statistics(mask):
+    def run(nn):
+        norm = nn.LayerNorm(axis_name="d", axis_index_groups=[[0, 1], [2, 3]], use_scale=False)
+        on_shard = functools.partial(norm.apply, {"params": {"bias": X[0, 0, 0]}}, mask=mask)
+        options = {"in_specs": jax.P("d"), "out_specs": jax.P("d"), "check_vma": False}
+        mesh = jax.sharding.Mesh(jax.devices("cpu"), "d")
+        return quick_jit(jax.shard_map(on_shard, mesh=mesh, **options))(X)
+
+    assert_close(run(jaxops.linen), run(flax.linen), 2e-5)
+
+
+def masked_layers(nn, x, mask, layers=1):
+    norm = nn.LayerNorm()
+    variables = {"params": dict.fromkeys(["scale", "bias"], jnp.ones(x.shape[-1]))}
+    return functools.reduce(lambda x, _: norm.apply(variables, x, mask=mask), range(layers), x)
+
+
+def test_a_mask_keeps_only_the_input_and_itself():
+    x, mask = np.ones((64, 256), np.float32), np.ones((64, 256), bool)
+    saved = saved_bytes(lambda x: masked_layers(jaxops.linen, x, mask), x)
+    assert saved < 1.05 * (x.nbytes + mask.nbytes)
+
+
+def test_a_mask_under_debug_infs():
+    def slopes(nn):
+        return jax.grad(lambda x: jnp.sin(masked_layers(nn, x, X > -1)).sum())(X)
+
+    with jax.debug_infs(True), jax.debug_nans(True):
+        found = slopes(jaxops.linen)
+    assert_close(found, quick_jit(lambda: slopes(flax.linen))(), 2e-5)
+
+
+def test_second_derivatives_under_a_mask():
+    def curvature(nn):
+        slopes = jax.grad(lambda x: jnp.sin(masked_layers(nn, x, X > -1)).sum())
+        return quick_jit(lambda x: jax.jvp(slopes, (x,), (jnp.cos(x),)))(X)
+
+    assert_close(curvature(jaxops.linen), curvature(flax.linen))
+
+
+def test_a_mask_of_the_wrong_shape_is_named():
+    with pytest.raises(ValueError, match="`mask` has shape"):
+        masked_layers(jaxops.linen, X, np.ones(7, bool))

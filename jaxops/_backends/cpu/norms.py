@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxops._core.arrays import cast, leveller
 from jaxops._core.types import Axes
 from jaxops._math.moments import Span, Standardizer, measure_rows, standardized_sum, weighted_sum
+from jaxops._math.partial_moments import measure_part
 
 
 @measure_rows.variant("cpu")
@@ -35,6 +36,9 @@ def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Stan
         return jax.tree.map(functools.partial(jnp.where, is_safe), quick, careful())
 
     return lax.cond(jnp.all(is_safe), lambda: quick, mended)
+
+
+measure_part.variant("cpu")(functools.partial(measure_part.plain, measure=_measure_rows))
 
 
 @weighted_sum.variant("cpu")
