@@ -12,7 +12,7 @@ from jaxops._core.checks import as_array, as_dtype, as_real, concrete, shape_of
 from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.opaque import batched_by
 from jaxops._core.primitives import Dims
-from jaxops._core.sharding import vary_like, with_auto_axes
+from jaxops._core.sharding import explicit_names, joint_spec, vary_like, with_auto_axes
 from jaxops._core.types import Aval, Input, Tree
 
 
@@ -55,19 +55,25 @@ def _rows_at(table: Array, ids: Array, *, dtype: np.dtype) -> Array:
     return apply_rule(forward, backward, table, ids)
 
 
-@always_jit("dtype", "wraps")
-def look_up(ids: Array, table: Array, dtype: np.dtype | None, wraps: bool) -> Array:
-    """Looks up checked ids. If it `wraps`, a negative id counts from the end."""
+@always_jit("dtype", "like_flax")
+def look_up(ids: Array, table: Array, dtype: np.dtype | None, like_flax: bool) -> Array:
+    """Looks up checked ids.
+
+    With `like_flax`, a negative id counts from the end, and the rows stay split as the table's are.
+    """
 
     def run(ids: Array, table: Array) -> Array:
         rows, is_signed = table.shape[0], jnp.issubdtype(ids.dtype, jnp.signedinteger)
         ids = cast(ids, np.int64 if ids.dtype.itemsize == 8 else np.int32)
-        ids = jnp.where(ids < 0, ids + rows, ids) if wraps and is_signed else ids
+        ids = jnp.where(ids < 0, ids + rows, ids) if like_flax and is_signed else ids
         ids = cast(jnp.where((ids >= 0) & (ids < rows), ids, rows), np.int32)
         return _rows_at(table, ids, dtype=dtype or table.dtype)
 
+    of_ids = *explicit_names(ids), *[None] * (table.ndim - 1)
+    of_table = *[None] * ids.ndim, *explicit_names(table)[1:]
+    spec = joint_spec(of_ids, of_table) if like_flax else joint_spec(of_ids)
     with operator_scope("embed"):
-        return with_auto_axes(run, ids, table, result_axes=range(ids.ndim))
+        return with_auto_axes(run, ids, table, result_axes=spec)
 
 
 def embed(table: Input, ids: Input, *, dtype: DTypeLike | None = None) -> Array:

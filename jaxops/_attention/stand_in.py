@@ -10,7 +10,7 @@ from jaxops._attention.function import attention
 from jaxops._attention.operands import numbers_along
 from jaxops._core.arrays import cast, with_rank, working_dtype
 from jaxops._core.compiling import always_jit
-from jaxops._core.sharding import vary_like, with_auto_axes
+from jaxops._core.sharding import also_split_as, explicit_names, vary_like, with_auto_axes
 from jaxops._core.types import Tree
 
 # Up to here, stock's rounded scores are faster on an accelerator than our tiles.
@@ -30,7 +30,10 @@ def attention_or_none(*arrays: Tree, **keywords: Tree) -> tuple[Array, Array] | 
     keys = arguments.key.shape[-3]
     is_short = isinstance(keys, int) and keys <= _MOST_KEYS_FOR_STOCK
     statics = statics._replace(only_on_cudnn=is_short and arguments.query.dtype.itemsize <= 2)
-    return _like_stock(arguments, statics=statics)
+    if (found := _like_stock(arguments, statics=statics)) is None:
+        return None
+    *batch, _, heads, width = explicit_names(arguments.value)
+    return also_split_as(found[0], (*batch, None, heads, width)), found[1]
 
 
 @always_jit("statics")

@@ -1,7 +1,7 @@
 """Helpers that make one piece of code serve automatic, explicit and manual mesh axes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 from jax import Array
@@ -18,6 +18,30 @@ def explicit_sharding(x: Array, axes: Sequence[int | None]) -> NamedSharding | N
         return None
     spec = (None if axis is None else sharding.spec[axis] for axis in axes)
     return NamedSharding(sharding.mesh, PartitionSpec(*spec))
+
+
+def explicit_names(x: Array) -> tuple[Hashable, ...]:
+    """Returns, for each axis of `x`, the explicit mesh axes that split it, or None."""
+    spec = jax.typeof(x).sharding.spec
+    return tuple(spec[axis] if axis < len(spec) else None for axis in range(x.ndim))
+
+
+def joint_spec(*names: Sequence[Hashable]) -> PartitionSpec:
+    """Splits each axis as the first of these that splits it, by mesh axes that are still free."""
+    joint = list(names[0])
+    for other in names[1:]:
+        for axis, name in enumerate(other):
+            is_free = not set(jax.tree.leaves(name)) & set(jax.tree.leaves(joint))
+            joint[axis] = joint[axis] or (name if is_free else None)
+    return PartitionSpec(*joint)
+
+
+def also_split_as(x: Array, *names: Sequence[Hashable]) -> Array:
+    """Gives a result the explicit sharding that it would have from operands with these `names`."""
+    own = explicit_names(x)
+    if tuple(spec := joint_spec(own, *names)) == own:
+        return x
+    return compat.reshard(x, NamedSharding(jax.typeof(x).sharding.mesh, spec))
 
 
 def _mesh_of(*arrays: Array) -> AbstractMesh | None:
@@ -58,15 +82,17 @@ def with_auto_axes(f: Function, *args: Tree, result_axes: Tree) -> Tree:
     """Calls `f(*args)`, and lets the compiler shard whatever happens inside.
 
     On an explicit mesh, the result is sharded like `result_axes` of the first array.
-
-    If `f` returns a tuple, `result_axes` is a list with an entry for each of its items.
+    A `PartitionSpec` is taken as it is. If `f` returns a tuple, `result_axes` is a list with an
+    entry for each of its items.
     """
     mesh = _mesh_of(*jax.tree.leaves(args))
     if mesh is None or not mesh.explicit_axes:
         return f(*args)
     args = jax.tree.map(without_reduced_axes, args)
 
-    def spec(axes: Sequence[int]) -> PartitionSpec:
+    def spec(axes: Tree) -> PartitionSpec:
+        if isinstance(axes, PartitionSpec):
+            return axes
         sharding = explicit_sharding(jax.tree.leaves(args)[0], axes)
         return PartitionSpec() if sharding is None else sharding.spec
 

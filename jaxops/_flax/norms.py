@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxops._core.arrays import cast, working_dtype
 from jaxops._core.checks import as_axis, as_real, check_broadcasts_to, is_floating
+from jaxops._core.sharding import also_split_as, explicit_names
 from jaxops._core.types import Axes, Shape
 from jaxops._flax.partial_norms import Devices, normalize_partly
 from jaxops._flax.shared import fields
@@ -65,13 +66,15 @@ def _run(
         scale, bias = jax.tree.map(lambda a: jnp.reshape(a, shape), (scale, bias))
         operands = as_real("x", x), scale, bias, check_epsilon(module.epsilon)
         if mask is None and module.axis_name is None:
-            return normalize(*operands, offset, layout, dtype)
-        mask = jnp.asarray(True if mask is None else mask, bool)
-        check_broadcasts_to("mask", mask, x.shape, "`x`")
-        devices = Devices(*map(_hashable, (module.axis_name, module.axis_index_groups)))
-        return normalize_partly(
-            *operands, offset, mask=mask, layout=layout, dtype=dtype, devices=devices
-        )
+            y = normalize(*operands, offset, layout, dtype)
+        else:
+            mask = jnp.asarray(True if mask is None else mask, bool)
+            check_broadcasts_to("mask", mask, x.shape, "`x`")
+            devices = Devices(*map(_hashable, (module.axis_name, module.axis_index_groups)))
+            y = normalize_partly(
+                *operands, offset, mask=mask, layout=layout, dtype=dtype, devices=devices
+            )
+        return also_split_as(y, *map(explicit_names, jax.tree.leaves((scale, bias))))
 
     # Complex numbers, or a result of integers, stay Flax's.
     if scale is not None and offset is not None:

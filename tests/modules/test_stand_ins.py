@@ -159,3 +159,32 @@ def test_the_heads_calls(transposed):
         found = module(X, LABELS, **each)
         assert_allclose([found[0], *found[1]], [losses, *stats], 1e-5)
         assert_allclose(module.log_probs(X, LABELS, temperature=2.0), log_probs, 1e-5)
+
+
+def _embedded(nn, table, ids):
+    return nn.Embed(8, 4).apply({"params": {"embedding": table}}, ids)
+
+
+def _normalized(nn, scale, x):
+    return nn.RMSNorm().apply({"params": {"scale": scale}}, x)
+
+
+@pytest.mark.parametrize(
+    ("apply", "arrays", "specs"),
+    [
+        (_embedded, (np.ones((8, 4), "f"), np.arange(6)), (jax.P(None, "m"), jax.P())),
+        (_normalized, (np.ones(4, "f"), np.ones((6, 4), "f")), (jax.P("m"), jax.P("d"))),
+        (
+            lambda nn, q, v: nn.dot_product_attention(q, q, v),
+            (np.ones((2, 3, 2, 4), "f"),) * 2,
+            (jax.P("d"), jax.P("d", None, "m")),
+        ),
+    ],
+)
+def test_a_result_has_flaxs_type_on_an_explicit_mesh(apply, arrays, specs):
+    mesh = jax.make_mesh((2, 2), ("d", "m"), (jax.sharding.AxisType.Explicit,) * 2)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(arrays, specs)
+        ours, theirs = (apply(nn, *placed) for nn in (jaxops.linen, flax.linen))
+    assert jax.typeof(ours) == jax.typeof(theirs)
+    np.testing.assert_allclose(ours, theirs, 1e-6)
