@@ -4,6 +4,7 @@ Each activation that the two share has the signature and the function of `jax.nn
 jaxops. So does `dot_product_attention`. Every other name is JAX's own.
 """
 
+import functools as _functools
 import math as _math
 import sys as _sys
 import typing as _typing
@@ -12,32 +13,59 @@ from collections.abc import Sequence as _Sequence
 import jax as _jax
 import jax.numpy as _jnp
 
+from jaxops._activations import gated as _gated
 from jaxops._activations import piecewise as _piecewise
 from jaxops._activations import rectifiers as _rectifiers
 from jaxops._activations import smooth as _smooth
 from jaxops._activations import softmax as _softmax
-from jaxops._activations.gated import glu
-from jaxops._activations.piecewise import hard_swish
-from jaxops._activations.rectifiers import celu, elu, relu6
-from jaxops._activations.smooth import log_sigmoid, mish, sigmoid, soft_sign, tanh
 from jaxops._attention.stand_in import attention_or_none as _attention_or_none
 from jaxops._core.checks import as_array as _as_array
 from jaxops._core.elementwise import defaults_compiled_in as _defaults_compiled_in
+from jaxops._core.plain import is_plain as _is_plain
 from jaxops._core.types import Input as _Input
 
+_Arguments = _typing.ParamSpec("_Arguments")
 
+
+def _stand_in(
+    ours: _typing.Callable[_Arguments, _jax.Array],
+) -> _typing.Callable[_Arguments, _jax.Array]:
+    """Makes a function of this module. Under `plain`, it calls its namesake in `jax.nn`."""
+
+    @_functools.wraps(ours, assigned=("__name__", "__qualname__", "__doc__"))
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _jax.Array:
+        return (getattr(_jax.nn, ours.__name__) if _is_plain() else ours)(*args, **kwargs)
+
+    return call
+
+
+celu = _stand_in(_rectifiers.celu)
+elu = _stand_in(_rectifiers.elu)
+glu = _stand_in(_gated.glu)
+hard_swish = _stand_in(_piecewise.hard_swish)
+log_sigmoid = _stand_in(_smooth.log_sigmoid)
+mish = _stand_in(_smooth.mish)
+relu6 = _stand_in(_rectifiers.relu6)
+sigmoid = _stand_in(_smooth.sigmoid)
+soft_sign = _stand_in(_smooth.soft_sign)
+tanh = _stand_in(_smooth.tanh)
+
+
+@_stand_in
 @_defaults_compiled_in
 def softplus(x: _Input) -> _jax.Array:
     """Applies `jaxops.softplus` with no threshold."""
     return _smooth.softplus(x, 1.0, _math.inf)
 
 
+@_stand_in
 @_defaults_compiled_in
 def leaky_relu(x: _Input, negative_slope: _Input = 0.01) -> _jax.Array:
     """Applies `jaxops.leaky_relu`."""
     return _rectifiers.leaky_relu(x, negative_slope=negative_slope)
 
 
+@_stand_in
 @_defaults_compiled_in
 def hard_sigmoid(x: _Input) -> _jax.Array:
     """Applies `jaxops.hard_sigmoid` with a slope of 1/6."""
@@ -54,21 +82,25 @@ def _keeps_integers(
     return getattr(_jax.nn, name)(x if isinstance(x, int) else array)
 
 
+@_stand_in
 def relu(x: _Input) -> _jax.Array:
     """Applies `jaxops.relu`. Integers stay integers."""
     return _keeps_integers("relu", _rectifiers.relu, x)
 
 
+@_stand_in
 def hard_tanh(x: _Input) -> _jax.Array:
     """Applies `jaxops.hard_tanh` between -1 and 1. Integers stay integers."""
     return _keeps_integers("hard_tanh", _piecewise.hard_tanh, x)
 
 
+@_stand_in
 def gelu(x: _Input, approximate: bool = True) -> _jax.Array:
     """Applies `jaxops.gelu`. Anything but a string may stand for the bool."""
     return _smooth.gelu(x, approximate if isinstance(approximate, str) else bool(approximate))
 
 
+@_stand_in
 def softmax(
     x: _Input, axis: int | _Sequence[int] | None = -1, where: _Input | None = None
 ) -> _jax.Array:
@@ -77,6 +109,7 @@ def softmax(
     return _softmax.softmax(x, axis, where)
 
 
+@_stand_in
 def log_softmax(
     x: _Input, axis: int | _Sequence[int] | None = -1, where: _Input | None = None
 ) -> _jax.Array:
@@ -85,11 +118,13 @@ def log_softmax(
     return _softmax.log_softmax(x, axis, where)
 
 
+@_stand_in
 def selu(x: _Input) -> _jax.Array:
     """Applies `jaxops.selu` with the standard constants."""
     return _rectifiers.selu(x)
 
 
+@_stand_in
 def silu(x: _Input) -> _jax.Array:
     """Applies `jaxops.silu` with `alpha=1`."""
     return _smooth.silu(x)

@@ -17,6 +17,7 @@ from jaxops._attention.operands import CudnnCall, Inputs, Method, Operands, Rule
 from jaxops._attention.rule import attention_forward
 from jaxops._core.checks import check_option
 from jaxops._core.logs import logger
+from jaxops._core.plain import is_plain
 from jaxops._core.types import Tree
 
 _MOST_KEYS_FOR_OUR_MASK = 4096
@@ -69,6 +70,7 @@ def _obstacle_in_call(operands: Operands, statics: Statics, call: CudnnCall) -> 
     has_mask = bool(jax.tree.leaves(kernels.rules_for_mask(operands.rules, call)))
     dense = operands.rules.mask is not None and operands.rules.mask.shape[-2:] == shape[-2:]
     obstacles = {
+        "`jaxops.plain` is in force": is_plain(),
         "`query`, `key` and `value` are not in half precision": inputs.query.dtype.itemsize != 2,
         "`value` is not as wide as `query`": inputs.value.shape[-1] != width,
         "the width of `query` is not a multiple of 8 up to 128": width % 8 or width > 128,

@@ -10,6 +10,7 @@ from jaxops._attention.function import attention
 from jaxops._attention.operands import numbers_along
 from jaxops._core.arrays import cast, with_rank, working_dtype
 from jaxops._core.compiling import always_jit
+from jaxops._core.plain import is_plain
 from jaxops._core.sharding import also_split_as, explicit_names, vary_like, with_auto_axes
 from jaxops._core.types import Tree
 
@@ -23,6 +24,8 @@ def attention_or_none(*arrays: Tree, **keywords: Tree) -> tuple[Array, Array] | 
 
     A query whose keys are all masked weighs them equally, as it does there.
     """
+    if is_plain():
+        return None
     try:
         arguments, statics = check_arguments(*arrays, **keywords)
     except (TypeError, ValueError):

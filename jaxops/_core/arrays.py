@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import compat
+from jaxops._core.plain import is_plain
 from jaxops._core.types import Axes
 
 
@@ -27,12 +28,17 @@ def widened(x: Array) -> Array:
     return z if z.dtype == x.dtype else lax.reduce_precision(z, 8, jnp.finfo(x.dtype).nmant)
 
 
+def slope_only(x: Array) -> Array:
+    """Returns 0, with the derivatives of `x` where that is finite."""
+    x = jnp.where(jnp.isinf(x), 0, x)
+    return x - lax.stop_gradient(x)
+
+
 def rounded_to(x: Array, dtype: np.dtype | None) -> Array:
     """Returns the values that a cast to `dtype` would, in the dtype of `x` and with slope 1."""
     if dtype is None or dtype.itemsize >= x.dtype.itemsize:
         return x
-    constant = lax.stop_gradient(x)
-    return cast(widened(cast(constant, dtype)), x.dtype) + jnp.where(jnp.isinf(x), 0, x - constant)
+    return cast(widened(cast(lax.stop_gradient(x), dtype)), x.dtype) + slope_only(x)
 
 
 def keep_weak(y: Array, *inputs: ArrayLike) -> Array:
@@ -60,7 +66,8 @@ def row_peak(x: Array, axes: Axes) -> Array:
 
     It cannot tell whether the row holds a NaN: JAX 0.10 on a CPU skips those in a large array.
     """
-    return jnp.max(lax.stop_gradient(x), axes, keepdims=True, initial=-jnp.inf)
+    axes = tuple(sorted(axis % x.ndim for axis in axes))
+    return lax.expand_dims(lax.reduce_max(lax.stop_gradient(x), axes), axes)
 
 
 def at_most(x: Array, bound: ArrayLike) -> Array:
@@ -88,9 +95,14 @@ def leveller(size: Array) -> Array:
     """Returns a constant power of two near `1 / size`, as far as that is a safe normal number."""
     info = jnp.finfo(size.dtype)
     bound = 2.0 ** (info.maxexp - 8)
-    return 1 / jnp.clip(
-        lax.reduce_precision(lax.stop_gradient(size), info.nexp, 0), 1 / bound, bound
-    )
+    size = lax.stop_gradient(size)
+    if not is_plain():
+        return 1 / jnp.clip(lax.reduce_precision(size, info.nexp, 0), 1 / bound, bound)
+    # Other tools cannot round like that, so this climbs to the power in ever smaller steps.
+    size, power = at_most(size, bound), jnp.full_like(size, 1 / bound)
+    for step in (*[info.maxexp // 2] * 2, *(2**n for n in reversed(range(info.nexp - 1)))):
+        power = jnp.where(power * 2.0**step <= size, power * 2.0**step, power)
+    return 1 / power
 
 
 def only_where(x: Array, where: Array | None, fill: float) -> Array:

@@ -20,6 +20,7 @@ from jaxops._core.arrays import cast, with_rank
 from jaxops._core.checks import is_floating
 from jaxops._core.compiling import is_jit_disabled
 from jaxops._core.opaque import in_one_step
+from jaxops._core.plain import is_plain
 from jaxops._core.primitives import Dims, call_primitive, jvp_where_live, transposed
 from jaxops._core.settings import with_current_settings
 from jaxops._core.sharding import vary_together, without_reduced_axes
@@ -48,6 +49,9 @@ def apply_rule(forward: Forward, backward: Backward, *operands: Tree) -> Tree:
 
     def body(*leaves: Array) -> Tree:
         return forward(tree.unflatten([False] * len(leaves)), *tree.unflatten(leaves))[0]
+
+    if is_plain():
+        return body(*vary_together(leaves))
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
         flags = [

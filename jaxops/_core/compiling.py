@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from jaxops._core import taylor
+from jaxops._core.plain import is_plain
 from jaxops._core.settings import setting
 
 _Result = TypeVar("_Result")
@@ -26,14 +29,22 @@ def always_jit(*static: str) -> Callable[[Callable[..., _Result]], Callable[...,
     """Works like `jax.jit` with these `static` arguments, also under `disable_jit` and `jet`.
 
     An operator is then one step, like a primitive, and `debug_nans` and `debug_infs` see its
-    results and not the branches that it discards.
+    results and not the branches that it discards. Under `plain`, it runs in line.
     """
 
     def decorate(f: Callable[..., _Result]) -> Callable[..., _Result]:
         compiled = jax.jit(f, static_argnames=static)
 
+        def in_line(*args: object, **kwargs: object) -> _Result:
+            bound = inspect.signature(f).bind(*args, **kwargs)
+            for name in bound.arguments.keys() - static:
+                bound.arguments[name] = jax.tree.map(jnp.asarray, bound.arguments[name])
+            return f(*bound.args, **bound.kwargs)
+
         @functools.wraps(f)
         def call(*args: object, **kwargs: object) -> _Result:
+            if is_plain():
+                return in_line(*args, **kwargs)
             if taylor.has_series(args):
                 return taylor.expand(functools.partial(call, **kwargs), args)
             if not is_jit_disabled():

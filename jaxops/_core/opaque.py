@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad, mlir
 from jax.tree_util import PyTreeDef
 
+from jaxops._core.plain import is_plain
 from jaxops._core.primitives import Dims, call_primitive, jvp_where_live, transposed
 from jaxops._core.settings import Settings, current_settings, restored
 from jaxops._core.trees import replace
@@ -67,6 +68,8 @@ class Opaque:
         self.plain = plain
 
     def __call__(self, *arguments: Tree, **options: object) -> Tree:
+        if is_plain():
+            return self.plain(*arguments, **options)
         leaves, tree = jax.tree.flatten(arguments)
         return Call(self, tree, tuple(options.items()), current_settings()).bind(*leaves)
 

@@ -7,6 +7,7 @@ from typing import ParamSpec, TypeVar
 import jax
 
 from jaxops._core import compat
+from jaxops._core.plain import is_plain, plain_mode
 from jaxops._core.types import Function
 
 Settings = tuple[Hashable, ...]
@@ -28,14 +29,15 @@ def setting(name: str) -> Hashable:
 
 
 def current_settings() -> Settings:
-    return tuple(map(setting, _SETTERS))
+    return *map(setting, _SETTERS), is_plain()
 
 
 @contextlib.contextmanager
 def restored(settings: Settings) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for (name, setter), value in zip(_SETTERS.items(), settings, strict=True):
-            if setting(name) != value:
+        setters = *_SETTERS.values(), plain_mode
+        for setter, present, value in zip(setters, current_settings(), settings, strict=True):
+            if present != value:
                 stack.enter_context(setter(value))
         yield
 

@@ -10,6 +10,7 @@ from jax import Array
 from jaxops._attention.stand_in import attention_or_none
 from jaxops._core.arrays import cast, working_dtype
 from jaxops._core.checks import concrete
+from jaxops._core.plain import is_plain
 from jaxops._core.types import Function, Tree
 
 _SERVED = {
@@ -24,6 +25,8 @@ def attend_like(original: Function, promote: Function, *args: Tree, **kwargs: Tr
 
     `promote(given)` returns the query, the key and the value in the dtype of the call.
     """
+    if is_plain():
+        return original(*args, **kwargs)
     bound = inspect.signature(original).bind(*args, **kwargs)
     needs_weights = any(
         value is not None for name, value in bound.arguments.items() if name not in _SERVED

@@ -6,13 +6,14 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxops._core.checks import is_floating
+from jaxops._core.plain import is_plain
 from jaxops._embedding import look_up
 
 
 def look_up_like_flax(table: Array, ids: Array, dtype: DTypeLike | None) -> Array | None:
-    """Returns the rows, or None if Flax's own code should run: for what is no float, or no id."""
+    """Returns the rows, or None if Flax's own code should run, as it must without floats or ids."""
     dtype = jax.dtypes.canonicalize_dtype(dtype or table.dtype)
-    if not (
+    if is_plain() or not (
         is_floating(table.dtype) and is_floating(dtype) and jnp.issubdtype(ids.dtype, jnp.integer)
     ):
         return None

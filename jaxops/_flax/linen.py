@@ -16,6 +16,7 @@ from jaxops._activations.piecewise import hard_sigmoid
 from jaxops._activations.rectifiers import DEFAULT_SLOPE, leaky_relu
 from jaxops._activations.smooth import softplus
 from jaxops._core.checks import as_array, concrete, shape_of
+from jaxops._core.plain import is_plain
 from jaxops._core.types import Function, Input, Tree
 from jaxops._flax import head, norms, shared
 from jaxops._flax.attention import attend_like, with_signature_of
@@ -120,6 +121,8 @@ class PReLU(linen.PReLU, StandIn):
 
     @linen.compact
     def __call__(self, inputs: Input) -> Array:
+        if is_plain() and self.num_features is None:
+            return super().__call__(inputs)
         initial = (self.negative_slope_init, self.num_features, self.param_dtype)
         slopes = self.param("negative_slope", lambda _: shared.initial_slopes(*initial))
         shared.check_features(inputs, self.num_features)
@@ -145,6 +148,8 @@ class _Dropping(linen.Dropout):
         *,
         rate: Input | None = None,
     ) -> Array:
+        if isinstance(self, Dropout) and shared.drops_as_flax(self, deterministic, rate):
+            return super().__call__(inputs, deterministic, rng)  # type: ignore[arg-type]
         mode, next_key = _mode_and_keys(self, deterministic, rng)
         return shared.drop(self._function, self, inputs, rate, mode, next_key)
 
@@ -199,6 +204,8 @@ class RMSNorm(linen.RMSNorm, StandIn):
 
     @linen.compact
     def __call__(self, x: Input, *, mask: Array | None = None) -> Array:
+        if is_plain() and not self.scale_offset:
+            return super().__call__(x, mask=mask)
         x = as_array("x", x)
         return norms.rms_norm(self, x, _norm_parameter(self, "scale", x), mask)
 
@@ -208,6 +215,8 @@ class LayerNorm(linen.LayerNorm, StandIn):
 
     @linen.compact
     def __call__(self, x: Input, *, mask: Array | None = None) -> Array:
+        if is_plain():
+            return super().__call__(x, mask=mask)
         x = as_array("x", x)
         scale, bias = (_norm_parameter(self, name, x) for name in ("scale", "bias"))
         return norms.layer_norm(self, x, scale, bias, mask)
@@ -218,6 +227,8 @@ class GroupNorm(linen.GroupNorm, StandIn):
 
     @linen.compact
     def __call__(self, x: Input, *, mask: Array | None = None) -> Array:
+        if is_plain():
+            return super().__call__(x, mask=mask)
         x = as_array("x", x)
         groups: Any
         groups, size, channels = self.num_groups, self.group_size, shape_of(x)[-1]

@@ -17,6 +17,7 @@ from jaxops._activations.rectifiers import DEFAULT_SLOPE, choose_slope, leaky_re
 from jaxops._activations.smooth import softplus
 from jaxops._core.checks import NONZERO, as_array, as_parameter
 from jaxops._core.compat import reshard
+from jaxops._core.plain import is_plain
 from jaxops._core.types import Function, Input, Tree
 from jaxops._flax import compat, head, norms, shared
 from jaxops._flax.attention import attend_like, with_signature_of
@@ -127,6 +128,8 @@ class PReLU(nnx.PReLU, StandIn):
         self.num_features = num_features
 
     def __call__(self, inputs: Input) -> Array:
+        if is_plain() and self.num_features is None:
+            return super().__call__(inputs)
         inputs, slopes = compat.promote_for_prelu(self, inputs, self.negative_slope[...])
         shared.check_features(inputs, self.num_features)
         return leaky_relu(inputs, slopes)
@@ -187,6 +190,8 @@ class _Dropping(_Stochastic):
         rngs: _Streams | Array = None,
         rate: Input | None = None,
     ) -> Array:
+        if isinstance(self, Dropout) and shared.drops_as_flax(self, deterministic, rate):
+            return super().__call__(inputs, **shared.given(deterministic=deterministic, rngs=rngs))
         mode, next_key = self._mode_and_keys(deterministic, rngs)
         return shared.drop(self._function, self, inputs, rate, mode, next_key)
 
@@ -249,6 +254,8 @@ class RMSNorm(nnx.RMSNorm, StandIn):
         self.scale_offset = scale_offset
 
     def __call__(self, x: Input, mask: Array | None = None) -> Array:
+        if is_plain() and not self.scale_offset:
+            return super().__call__(x, **shared.given(mask=mask))
         x, scale = _norm_operands(self, x, self.scale)
         return norms.rms_norm(self, x, scale, mask)
 
@@ -257,6 +264,8 @@ class LayerNorm(nnx.LayerNorm, StandIn):
     """Replaces `flax.nnx.LayerNorm`: the same arguments, parameters and dtypes."""
 
     def __call__(self, x: Input, *, mask: Array | None = None) -> Array:
+        if is_plain():
+            return super().__call__(x, **shared.given(mask=mask))
         x, scale, bias = _norm_operands(self, x, self.scale, self.bias)
         return norms.layer_norm(self, x, scale, bias, mask)
 
@@ -265,6 +274,8 @@ class GroupNorm(nnx.GroupNorm, StandIn):
     """Replaces `flax.nnx.GroupNorm`: the same arguments, parameters and dtypes."""
 
     def __call__(self, x: Input, *, mask: Array | None = None) -> Array:
+        if is_plain() and self.reduction_axes is None:  # With others, Flax's mixes up its groups.
+            return super().__call__(x, **shared.given(mask=mask))
         x, scale, bias = _norm_operands(self, x, self.scale, self.bias)
         return norms.group_norm(self, x, scale, bias, mask, self.num_groups)
 
@@ -305,7 +316,7 @@ class Embed(nnx.Embed, StandIn):
         if self.promote_dtype is not flax_promote_dtype:
             (table,), dtype = self.promote_dtype((table,), dtype=dtype, inexact=False), None
         if (rows := look_up_like_flax(table, inputs, dtype)) is None:
-            return super().__call__(inputs, *[out_sharding] * (out_sharding is not None))
+            return super().__call__(inputs, **shared.given(out_sharding=out_sharding))
         return rows if out_sharding is None else reshard(rows, out_sharding)
 
 

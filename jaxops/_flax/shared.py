@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.checks import as_int, is_floating, shape_of
+from jaxops._core.plain import is_plain
 from jaxops._core.types import Function, Input
 from jaxops._stochastic import as_switch, needs_key, rrelu
 
@@ -29,6 +31,17 @@ SETTINGS = {
 
 def fields(module: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names}
+
+
+def given(**keywords: Any) -> dict[str, Any]:
+    """Leaves out what is None. An older Flax, or a tool that patches it, may lack that keyword."""
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def drops_as_flax(module: Any, deterministic: Input | None, rate: Input | None) -> bool:
+    """Tells whether Flax's own `Dropout` should take this call."""
+    is_static = not isinstance(deterministic, jax.core.Tracer)
+    return is_plain() and is_static and rate is None and module.generator == "jax"
 
 
 def drop(

@@ -13,6 +13,7 @@ from jaxops import nn
 from jaxops._activations.softmax import broadcast_to_mask, check_logits
 from jaxops._core.arrays import keep_weak, only_where, row_peak, row_sum, with_rank
 from jaxops._core.compiling import always_jit, operator_scope
+from jaxops._core.plain import is_plain
 from jaxops._core.slopes import with_slope
 from jaxops._core.types import Axes, Input
 
@@ -43,7 +44,7 @@ def _softmax(x: Array, where: Array | None, axes: Axes) -> Array:
 
 def softmax(x: Input, axis: int | Sequence[int] | None = -1, where: Input | None = None) -> Array:
     """Computes a softmax. A fully masked row gives zeros, and entries of `+inf` share the mass."""
-    if getattr(x, "dtype", None) not in (jnp.float32, jnp.float64):
+    if is_plain() or getattr(x, "dtype", None) not in (jnp.float32, jnp.float64):
         return nn.softmax(x, axis, where)
     x, where = broadcast_to_mask(x, where)
     return _softmax(*check_logits(x, axis, where))

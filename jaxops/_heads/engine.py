@@ -10,6 +10,7 @@ from jaxops._core.arrays import cast, mapped_axis_first, with_rank
 from jaxops._core.autodiff import apply_rule
 from jaxops._core.logs import logger
 from jaxops._core.opaque import batched_by
+from jaxops._core.plain import is_plain
 from jaxops._core.sharding import unsharded_along, vary_together, visible_devices
 from jaxops._core.trees import any_leaf, flatten
 from jaxops._core.types import Tree
@@ -101,12 +102,21 @@ def fused_head(
     objective: Objective,
     options: Options,
 ) -> tuple[Array, Tree]:
+    if is_plain():
+        raws = options.joined(list(map(Products.logits, options.products(heads), heads)))
+        summary = objective.summarize(objective.read(raws, given, options.classes), given)
+        return _weighed(given.weights, summary.terms, options), summary.statistics
     label = f"{type(objective).__name__} on logits of shape {options.logits_shape(heads)}"
     if (packing := Packing.of(skipped, heads, given, options)) is None:
         return _with_rule(heads, given, None, objective, options, label)
     logger.debug("%s skips the tokens that do not count.", label)
     results = _with_rule(*packing.pack(heads, given), packing.needed, objective, options, label)
     return jax.tree.map(packing.unpack, results)
+
+
+def _weighed(weights: Tree, terms: Tree, options: Options) -> Array:
+    losses = Given(weights).weigh(terms)
+    return jnp.sum(losses) if options.summed else losses
 
 
 def _with_rule(
@@ -120,10 +130,7 @@ def _with_rule(
     shapes, products = jax.tree.map(jax.typeof, heads), options.products(heads)
     kernel_dtypes = tuple(head.kernel.dtype for head in heads)
     static = {"objective": objective, "options": options}
-
-    def weigh(weights: Tree, terms: Tree) -> Array:
-        losses = Given(weights).weigh(terms)
-        return jnp.sum(losses) if options.summed else losses
+    weigh = functools.partial(_weighed, options=options)
 
     def forward(
         wanted: Tree, heads: tuple[Head, ...], given: Given, count: Tree

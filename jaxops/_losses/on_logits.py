@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxops._core.arrays import cast
 from jaxops._core.autodiff import apply_rule
+from jaxops._core.plain import is_plain
 from jaxops._core.trees import any_leaf
 from jaxops._core.types import Tree
 from jaxops._heads.objective import Given
@@ -36,7 +37,8 @@ class OnLogits(Loss):
         def forward(wanted: Tree, raws: Tree, given: Given, masked: Array) -> tuple[Tree, Tree]:
             wanted[1].check_wanted()
             # Only a backward pass needs the masked rows to be free of NaN.
-            how = {"masked": masked} if any_leaf(wanted) else {"differentiated": False}
+            may_pull = any_leaf(wanted) or is_plain()
+            how = {"masked": masked} if may_pull else {"differentiated": False}
             summary = objective.summarize(objective.read(raws, given, classes, **how), given)
             return summary.terms, (raws, given, masked, summary.saved)
 

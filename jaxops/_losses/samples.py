@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, leveller, with_rank
+from jaxops._core.arrays import cast, leveller, row_peak, with_rank
 from jaxops._core.checks import is_floating, nan_unless
 from jaxops._core.types import Shape, Tree
 from jaxops._losses.targets import LEAST_NET_WEIGHT, Reduction, Targets
@@ -39,7 +39,7 @@ def _same_value(a: Array, b: Array) -> Array:
 
 
 def _level_of(weights: Array) -> Array:
-    return leveller(jnp.max(jnp.abs(weights), initial=0))
+    return leveller(row_peak(jnp.abs(weights), tuple(range(weights.ndim))).reshape(()))
 
 
 def weigh_samples(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.arrays import slope_only
 from jaxops._core.types import Tree
 from jaxops._math.hints import stored
 from jaxops._math.logits import Logits
@@ -50,7 +51,7 @@ def around_prediction(logits: Logits, labels: Array) -> Pivoted:
     rest = found.normalizer.rest
     others = exponentials(z, peak, logits.indices == predictions)
     depth = classes.across_shards(depth_sum(others, z, peak, axes=classes.axes))
-    depth += underflow_absorbs_inf(found.at_pivot, _slope_only(centred(top, peak)))
+    depth += underflow_absorbs_inf(found.at_pivot, slope_only(centred(top, peak)))
     wrong = 1 + (rest - exp_nonpositive(centred(entry, peak)))
     return found._replace(
         rivals=jnp.where(labels == predictions, found.rivals, wrong),
@@ -73,9 +74,3 @@ def _around(logits: Logits, peak: Array, entry: Array, pivot: Array, last_use: b
     normalizer = Normalizer.around_label(entry, peak, rivals)
     own = exp_nonpositive(centred(entry, peak))
     return Pivoted(normalizer, pivot, own, rivals, normalizer.log_probabilities(entry))
-
-
-def _slope_only(x: Array) -> Array:
-    """Returns 0 with the derivatives of `x`, which is 0 but for rounding."""
-    x = jnp.where(jnp.isinf(x), 0, x)
-    return x - lax.stop_gradient(x)

@@ -17,10 +17,12 @@ from jaxops._core.arrays import (
     only_where,
     row_peak,
     row_sum,
+    slope_only,
     widened,
 )
 from jaxops._core.dispatch import Dispatched
 from jaxops._core.opaque import batched_by
+from jaxops._core.plain import is_plain
 from jaxops._core.primitives import Dims
 from jaxops._core.slopes import with_slope
 from jaxops._core.types import Axes
@@ -34,7 +36,7 @@ _MAJOR = 0.75
 
 @with_slope(lambda z, *_: jnp.ones_like(z))
 def zero_from(z: Array, cutoff: Array, peak: Array) -> Array:
-    return jnp.where(z >= cutoff, 0, z - peak)
+    return jnp.where(z >= cutoff, slope_only(z) if is_plain() else 0, z - peak)
 
 
 def centred(z: Array, peak: Array, slack: Array | None = None) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.arrays import at_least, bits_of, polynomial
+from jaxops._core.plain import is_plain
 from jaxops._core.slopes import with_slope
 
 _EXPM1 = (0.0013882518, 0.008366538, 0.0416672, 0.16666543, 0.49999997)
@@ -24,12 +25,16 @@ def nearest_power_of_two(exponent: Array) -> tuple[Array, Array]:
     return n, lax.bitcast_convert_type(bits << 23, np.float32)
 
 
+def _expm1_near_zero(x: Array) -> Array:
+    return x + x * x * polynomial(x, _EXPM1)
+
+
 def split_exp(x: Array) -> tuple[Array, Array]:
     """Returns `2**n` and `expm1(r)` for a float32 `x = n * log(2) + r <= 0`."""
     x = at_least(x, -88.0)
     n, power = nearest_power_of_two(x * (1 / math.log(2)))
     r = x - n * math.log(2)  # Its error grows with `x`, but no faster than exp's condition number.
-    return power, r + r * r * polynomial(r, _EXPM1)
+    return power, _expm1_near_zero(r)
 
 
 @with_slope(lambda x: exp_nonpositive(x))
@@ -41,7 +46,11 @@ def exp_nonpositive(x: Array) -> Array:
 def expm1_nonpositive(x: Array) -> Array:
     if x.dtype != np.float32:
         return jnp.expm1(x)
-    power, rest = split_exp(x)  # XLA's own is up to 5 ulp off.
+    # XLA's own is up to 5 ulp off.
+    if is_plain():  # An exporter cannot read bits.
+        near = at_least(x, -math.log(2) / 2)
+        return jnp.where(x == near, _expm1_near_zero(near), jnp.exp(x) - 1)
+    power, rest = split_exp(x)
     return power * rest + (power - 1)
 
 
@@ -57,7 +66,7 @@ def decay(x: Array) -> Array:
 
 def above_zero(x: Array) -> Array:
     """Returns `x > 0`, also for a subnormal number, which XLA would compare as 0."""
-    return (bits_of(x) > 0) & (x >= 0)
+    return x > 0 if is_plain() else (bits_of(x) > 0) & (x >= 0)
 
 
 def below_zero(x: Array) -> Array:
