@@ -21,12 +21,12 @@ def mask(key, rate, shape):
     return np.asarray(jax.random.bernoulli(key, 1.0 - rate, shape))
 
 
-def dropout(x, key, rate):
-    return np.where(mask(key, rate, x.shape), x / (1 - rate), 0)
+def dropout(x, key, rate, kept=None):
+    return np.where(mask(key, rate, x.shape) if kept is None else kept, x / (1 - rate), 0)
 
 
-def alpha_dropout(x, key, rate):
-    dropped = np.where(mask(key, rate, x.shape), x, SELU_FLOOR)
+def alpha_dropout(x, key, rate, kept=None):
+    dropped = np.where(mask(key, rate, x.shape) if kept is None else kept, x, SELU_FLOOR)
     variance = (1 - rate) + rate * (1 - rate) * SELU_FLOOR**2
     return (dropped - rate * SELU_FLOOR) / np.sqrt(variance)
 
@@ -244,4 +244,5 @@ def widen(arguments):
 
 
 def is_float(value):
-    return hasattr(value, "dtype") and jax.numpy.issubdtype(value.dtype, np.floating)
+    is_array = hasattr(value, "dtype") and not isinstance(value, type)
+    return is_array and jax.numpy.issubdtype(value.dtype, np.floating)
