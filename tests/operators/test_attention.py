@@ -16,7 +16,7 @@ from catalog.residuals import saved_bytes
 from catalog.ulps import x64
 from tests.compiling import quick_jit
 from tests.contract.rows import case
-from tests.platforms import variants_of
+from tests.platforms import VARIANTS, cpu_variants, variants_of
 
 attend = jaxops.dot_product_attention
 FLOATS = ("query", "key", "value", "bias", "scale", "softcap", "sinks")
@@ -26,7 +26,7 @@ def normal(rng, *shape):
     return rng.standard_normal(shape, np.float32)
 
 
-def random_call(seed, lengths=(1, 33, 300, 512, 590)):
+def random_call(seed, lengths=(1, 33, 300, 512, 590), window=70, share=0.35):
     """Returns the arrays and the static options of a call."""
     rng = np.random.default_rng(seed)
 
@@ -59,26 +59,26 @@ def random_call(seed, lengths=(1, 33, 300, 512, 590)):
         ),
         "dropout_key": jax.random.key(seed, impl=pick("threefry2x32", "threefry2x32", "rbg")),
     }
-    arrays |= {name: value for name, value in optional.items() if rng.random() < 0.35}
+    arrays |= {name: value for name, value in optional.items() if rng.random() < share}
     static = {
         "is_causal": pick(False, True),
-        "local_window_size": pick(None, None, None, 70, (100, 0), (None, 5), (-3, 280)),
+        "local_window_size": pick(None, None, window, (window, 0), (None, 5), (-3, 4 * window)),
         "return_logsumexp": pick(False, False, True),
     }
-    static["is_causal"] &= static["local_window_size"] != (-3, 280)  # Or nothing is visible.
+    static["is_causal"] &= static["local_window_size"] != (-3, 4 * window)  # Or nothing is visible.
     if "dropout_key" in arrays:
         static |= {"dropout_rate": 0.3, "broadcast_dropout": pick(False, True)}
     return arrays, static
 
 
 def with_gradients(f, arrays):
-    """The results, and the gradients of a fixed weighted sum of their finite entries."""
+    """The results, and the gradients of a randomly weighted sum of their finite entries."""
 
     def loss(floats):
         results = f(**arrays | floats)
         weighted = (
             jnp.where(y == -np.inf, 0, y)
-            * np.cos(np.arange(y.size)).reshape(y.shape).astype(y.dtype)
+            * np.random.default_rng(1).uniform(-1, 1, y.shape).astype(y.dtype)
             for y in jax.tree.leaves(results)
         )
         return sum(each.sum() for each in weighted), results
@@ -113,14 +113,11 @@ def check_call(arrays, static, tolerance=1e-5):
     assert np.max(list(errors(found, in_float64(arrays, static)))) < tolerance
 
 
-def on_one_device():
-    """Only there does a CPU take the heads and sequences a few at a time."""
-    return jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "only"))
-
-
-@pytest.mark.parametrize("seed", [case(seed, always=seed < 4) for seed in range(40)])
-def test_random_options(seed):
-    with contextlib.nullcontext() if seed % 2 else on_one_device():
+@pytest.mark.parametrize("seed", [case(seed, always=seed == 0) for seed in range(12)])
+def test_random_options_in_a_cpus_tiles(seed):
+    """Only on one device does a CPU take the heads and sequences a few at a time."""
+    alone = jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "only")) if seed % 2 == 0 else None
+    with alone or contextlib.nullcontext():
         check_call(*random_call(seed))
 
 
@@ -130,10 +127,31 @@ def test_random_options_in_an_accelerators_tiles(seed):
         check_call(*random_call(seed, lengths=(1100, 1300)))
 
 
-def test_overlapping_tiles_and_the_gradient_of_the_logsumexp():
-    rng = np.random.default_rng(0)
-    arrays = {name: normal(rng, 1201, 1, 4) for name in FLOATS[:3]}
-    check_call(arrays, {"return_logsumexp": True})
+def tiny_tiles(rows, columns, splits_lanes):
+    """Runs an accelerator's passes in such tiles, so that a small call crosses many edges."""
+
+    def suggest(shape):
+        lanes = [1] * len(shape[:-2]) if splits_lanes else shape[:-2]
+        return *lanes, min(rows, shape[-2]), min(columns, shape[-1])
+
+    names = "attention_forward", "attention_backward"
+    return cpu_variants({n: functools.partial(VARIANTS[n, "tpu"], suggest=suggest) for n in names})
+
+
+@pytest.mark.parametrize("seed", [case(seed, always=seed < 8) for seed in range(48)])
+def test_random_options_in_tiny_tiles(seed):
+    arrays, static = random_call(seed, lengths=(5, 13, 14), window=4, share=0.5)
+    is_half = seed % 4 == 3
+    if is_half:
+        arrays |= {name: (arrays[name] / 2).astype(jnp.bfloat16) for name in FLOATS[:3]}
+    with tiny_tiles(3 + seed % 2, 2 + seed % 3, splits_lanes=seed % 4 < 2):
+        check_call(arrays, static, 2**-6 if is_half else 1e-5)
+
+
+def test_a_window_in_tiny_tiles():
+    arrays = dict(zip(FLOATS, normal(np.random.default_rng(0), 3, 23, 1, 2), strict=False))
+    with tiny_tiles(5, 2, splits_lanes=False):
+        check_call(arrays, {"local_window_size": (3, 2)})
 
 
 def column(*numbers, dtype=np.float32):

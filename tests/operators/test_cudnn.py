@@ -12,7 +12,6 @@ from jax import export
 import jaxops
 from jaxops._attention import cudnn, kernels
 from tests.compiling import quick_jit
-from tests.contract.rows import case
 from tests.operators.test_attention import FLOATS, errors, in_float64, normal, with_gradients
 from tests.platforms import VARIANTS, cpu_only, cpu_variants
 
@@ -109,14 +108,13 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", [case(name, always=i == 0) for i, name in enumerate(CALLS)])
+@pytest.mark.parametrize("name", CALLS)
 def test_the_kernel_gets_every_rule(name, on_double):
     arrays, static = arrays_of() | CALLS[name][0], CALLS[name][1]
     assert_right(quick_jit(gradients_of(**static))(arrays), arrays, **static)
     assert on_double()
 
 
-@pytest.mark.whole_contract
 def test_nan_beyond_the_lengths(on_double):
     clean = arrays_of() | {"query_seq_lengths": 7, "key_value_seq_lengths": np.int32([0, 5])}
     dirty = jax.tree.map(np.array, clean)
@@ -182,9 +180,9 @@ def ignoring_the_mask(query, key, value, mask, call):
 @pytest.mark.parametrize(
     ("kernel", "fault"),
     [
-        case(double, None, always=False),
+        (double, None),
         (raising, "no such kernel"),
-        case(ignoring_the_mask, "wrong numbers", always=False),
+        (ignoring_the_mask, "wrong numbers"),
     ],
 )
 def test_the_check_decides_and_warns_once(kernel, fault, on_double, monkeypatch, recwarn):

@@ -123,3 +123,9 @@ def test_a_module_gives_flaxs_result(name, rows, options):
     ours, theirs = result(jaxops), result(flax)
     assert ours.dtype == theirs.dtype
     assert_array_equal(np.float64(ours), np.float64(theirs))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint16])
+def test_ids_of_a_dtype_that_cannot_count_the_rows(dtype):
+    table, ids = np.arange(66000, dtype=np.float32), np.array([0, 100, np.iinfo(dtype).max], dtype)
+    assert_array_equal(jaxops.embed(table, ids), ids)

@@ -76,6 +76,14 @@ def test_nll_learns_under_its_clamp():
     check(lambda p: jaxops.nll_loss(p, np.array([0])), [[0, 1]], 16.118096, [[-1e10, 0]])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "value", "slope"), [(jnp.bfloat16, 16.118096, -1e10), (jnp.float16, 9.703981, -16383)]
+)
+def test_only_float16_has_a_higher_floor(dtype, value, slope):
+    check(lambda p: jaxops.nll_loss(p, 0), [0, 1], value, dtype=dtype)
+    check(lambda p: jaxops.nll_loss(p, 0), [0, 1], gradient=[slope, 0], dtype=dtype, rtol=2**-8)
+
+
 def test_nll_ignores_unlabelled_infinities():
     check(lambda x: jaxops.nll_loss(x, np.array([1]), log_probs=True), [[-inf, 0]], 0, [[0, -1]])
 
