@@ -32,6 +32,7 @@ def test_only_the_answers_are_labels():
     assert_array_equal(np.unique(rows.segment_ids), [0, 1, 2])
 
 
+@pytest.mark.whole_contract
 def test_a_packed_chat_sees_no_other():
     rows, model = rows_of(TEXT, 200), llama.Llama(llama.Config(dtype="float32"), nnx.Rngs(0))
     alone = chats.unpacked(rows)._replace(segment_ids=np.zeros((8, 200), int))

@@ -103,7 +103,7 @@ def test_a_head(seed):
     assert_near(found, expected)
 
 
-@pytest.mark.parametrize("seed", [case(seed, always=seed < 1) for seed in range(18)])
+@pytest.mark.parametrize("seed", [case(seed, always=False) for seed in range(18)])
 def test_attention(seed):
     rng, pick = chooser(seed)
     batch, length, heads, width = pick((2, 197, 12, 64), (1, 1023, 9, 64), (1, 2100, 3, 128))

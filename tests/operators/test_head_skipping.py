@@ -52,7 +52,7 @@ def compiled(plan):
     return quick_jit(jax.grad(loss, (0, 1, 2), has_aux=True))
 
 
-@pytest.mark.parametrize("plan", WAYS)
+@pytest.mark.parametrize("plan", [case(plan, always=plan == "store") for plan in WAYS])
 @settings(max_examples=7)
 @given(counted=st.sampled_from([0, 1, 256, 257, 444, 513, TOKENS]))
 def test_any_count_with_nan_in_the_other_rows(plan, counted):
