@@ -290,3 +290,8 @@ def test_the_offset_is_added_in_float32():
     scale = jnp.full(2, 2**-8, jnp.bfloat16)
     expected = [0.201172, 1.40625]
     check(lambda x: jaxops.rms_norm(x, scale, scale_offset=1), [1, 7], expected, dtype=jnp.bfloat16)
+
+
+def test_a_negative_lambd_shrinks_as_in_onnx():
+    """ONNX asks first whether `x < -lambd`."""
+    assert_allclose(jaxops.shrink(np.float32([0.5, 1, 2]), -1.0, 0.25), [0.75, 0.75, 1.75])
