@@ -166,6 +166,7 @@ ZEROS, VALUES, LOWEST = column(0, 0, 0, 0), column(1, 2, 4, 8), np.finfo(np.floa
     [
         ({"is_causal": True, "mask": np.arange(4) > 0}, [0, 2, 3, 14 / 3]),
         ({"local_window_size": (1, 0)}, [1, 1.5, 3, 6]),
+        ({"local_window_size": (-1, 1)}, [2, 4, 8, 0]),
         ({"local_window_size": 2**40}, [3.75] * 4),
         ({"is_causal": True, "segment_ids": np.int32([0, 0, 1, 1])}, [1, 1.5, 4, 6]),
         ({"is_causal": True, "query_offset": -2}, [0, 0, 1, 1.5]),
@@ -326,8 +327,8 @@ def test_the_gradient_of_a_map_over_some_arguments(seed):
     assert np.max(list(errors(found, jax.device_get(expected)))) < 1e-5
 
 
-def test_export_with_symbolic_lengths():
-    shape = export.symbolic_shape("t, 2, 4")
+def test_export_with_a_symbolic_length_and_width():
+    shape = export.symbolic_shape("t, 2, h")
     arrays = normal(np.random.default_rng(0), 3, 7, 2, 4)
     abstract = [jax.ShapeDtypeStruct(shape, np.float32)] * 3
     exported = export.export(jax.jit(functools.partial(attend, is_causal=True)))(*abstract)

@@ -196,6 +196,58 @@ def test_the_check_decides_and_warns_once(kernel, fault, on_double, monkeypatch,
     assert [fault in str(warning.message) for warning in recwarn] == [True] * (fault is not None)
 
 
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_the_check_tries_the_calls_own_kind(is_sound, on_double, monkeypatch, recwarn):
+    """This kernel is 5% off, and only for a causal call with grouped heads and a mask per head."""
+
+    def kernel(query, key, value, mask, call):
+        is_special = call.is_causal and key.shape[2] < query.shape[2] and mask.shape[1] > 1
+        factor = 1.05 if is_special and not is_sound else 1
+        return double(query, key, factor * value, mask, call)
+
+    monkeypatch.setattr(kernels, "fused_attention", kernel)
+    monkeypatch.setattr(cudnn, "_ANSWER", None)
+    attend = functools.partial(jaxops.dot_product_attention, is_causal=True)
+    jax.jit(attend).lower(**arrays_of(), mask=some_mask(4, 1, LENGTH))
+    assert (on_double(), len(recwarn)) == (is_sound, not is_sound)
+
+
+@pytest.mark.parametrize(
+    ("answer", "implementation", "is_taken"),
+    [("cudnn", None, True), ("xla", None, False), ("xla", "cudnn", True), ("", None, False)],
+)
+def test_the_environment_answers_for_the_default(
+    answer, implementation, is_taken, on_double, monkeypatch
+):
+    monkeypatch.setenv("JAXOPS_ATTENTION", answer)
+    monkeypatch.setattr(cudnn, "_ANSWER", cudnn._answer_of_environment())
+    monkeypatch.setattr(cudnn, "_cuda_device", lambda: None)
+    attend = functools.partial(jaxops.dot_product_attention, implementation=implementation)
+    jax.jit(attend).lower(**arrays_of())
+    assert on_double() == is_taken
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "mask", "is_taken"),
+    [
+        (2, 4096, 128, "keys", True),
+        (2, 4098, 8, "keys", False),
+        (2, 4098, 8, "dense", True),
+        (3, 4099, 8, None, True),
+        (2, 3, 8, "keys", False),
+        (1, 2, 8, None, False),
+        (2, 2, 136, None, False),
+    ],
+)
+def test_the_sizes_that_the_default_gives_the_kernel(
+    queries, keys, width, mask, is_taken, on_double
+):
+    query, key = (jax.ShapeDtypeStruct((n, 1, width), jnp.bfloat16) for n in (queries, keys))
+    mask = mask and np.ones((queries if mask == "dense" else 1, keys), bool)
+    jax.jit(jaxops.dot_product_attention).lower(query, key, key, mask=mask)
+    assert on_double() == is_taken
+
+
 def test_a_kernel_that_cannot_be_traced_is_passed_over(on_double, monkeypatch):
     monkeypatch.setattr(kernels, "fused_attention", raising)
     jax.jit(jaxops.dot_product_attention).lower(**arrays_of())

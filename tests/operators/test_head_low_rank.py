@@ -87,3 +87,9 @@ def test_a_malformed_adapter_is_refused(wrong):
     pair = wrong(*adapter(np.random.default_rng(0)))
     with pytest.raises((TypeError, ValueError), match="`low_rank` must"):
         jaxops.linear_cross_entropy(x, kernel, np.arange(2), low_rank=pair)
+
+
+def test_the_adapter_may_be_a_list():
+    low_rank = [np.ones((2, 1)), np.float32([[np.log(3) / 2, 0]])]
+    loss = jaxops.linear_cross_entropy(np.ones(2), np.zeros((2, 2)), 1, low_rank=low_rank)
+    np.testing.assert_allclose(loss, np.log(4), 1e-6)

@@ -118,6 +118,13 @@ def test_attention_gives_stocks_results_also_for_a_query_without_a_key(options):
         assert_allclose(ours, stock, atol=1e-5)
 
 
+def test_attention_without_a_batch_axis_averages_each_groups_values():
+    rng, mask = np.random.default_rng(0), np.tri(5, k=-1, dtype=bool)
+    query, key, value = (rng.standard_normal((5, heads, 3), np.float32) for heads in (4, 2, 2))
+    ours, stock = (m.dot_product_attention(query, key, value, mask=mask) for m in (nn, jax.nn))
+    assert_allclose(ours, stock, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("dtype", "keys", "is_ours"),
     [("float32", 8, True), ("bfloat16", 2048, False), ("bfloat16", 2049, True)],
