@@ -45,3 +45,8 @@ def test_a_list_of_two_segment_ids_is_no_pair(wrap):
     x = QUERY[0, :2]
     y = wrap(lambda ids: jaxops.dot_product_attention(x, x, x, segment_ids=ids))([0, 1])
     assert_close(y, x)
+
+
+def test_a_list_of_two_arrays_of_segment_ids_is_a_pair():
+    x, ids = QUERY[0, :2], np.arange(2)
+    assert_close(jaxops.dot_product_attention(x, x, x, segment_ids=[ids, ids[::-1]]), x[::-1])

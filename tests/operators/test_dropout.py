@@ -144,3 +144,9 @@ def test_a_mapped_branch_compiles_quietly(generator, capfd):
     y = jax.jit(jax.vmap(maybe))(x, keys, jnp.array([True, False]))
     assert (set(np.unique(y[0])), set(np.unique(y[1]))) == ({0, 2}, {1})
     assert capfd.readouterr().err == ""
+
+
+def test_the_gradient_in_float8():
+    x, key = jnp.ones(16, jnp.float8_e4m3fn), jax.random.key(0)
+    (gradient,) = jax.vjp(lambda x: jaxops.dropout(x, key), x)[1](x)
+    assert_array_equal(np.float32(gradient), 2 * jax.random.bernoulli(key, 0.5, x.shape))

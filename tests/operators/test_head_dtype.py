@@ -1,5 +1,7 @@
 """`dtype=`: float32 parameters in a half-precision head."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from flax import nnx
 
 import jaxops
 import jaxops.nnx
+from catalog import definitions
 from catalog.ulps import x64
 from tests.compiling import quick_jit
 from tests.contract.rows import case
@@ -83,3 +86,23 @@ def test_a_module_rounds_its_bias_as_its_logits_do():
     np.testing.assert_array_equal(np.float32(module.logits(x)), [100, 100, -np.inf])
     loss, gradients = nnx.jit(nnx.value_and_grad(lambda module: module(x, 0)))(module)
     np.testing.assert_allclose([loss, *gradients.bias[...]], [np.log(2), -0.5, 0.5, 0], 1e-6)
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        ("float32", "bfloat16", None),
+        ("bfloat16", "float32", None),
+        ("float16", "bfloat16", None),
+        ("float32", "float16", "bfloat16"),
+        ("float32", "bfloat16", "float32"),
+    ],
+    ids=str,
+)
+def test_mixed_dtypes_round_only_as_asked(dtypes):
+    rng, labels = np.random.default_rng(0), np.arange(6)
+    x, kernel = (rng.normal(size=(6, 6)).astype(jnp.dtype(each)) for each in dtypes[:2])
+    head = functools.partial(jaxops.linear_cross_entropy, reduction="none", dtype=dtypes[2])
+    found = quick_jit(head)(x, kernel, labels)
+    x, kernel = (np.float64(a.astype(jnp.dtype(dtypes[2] or a.dtype))) for a in (x, kernel))
+    np.testing.assert_allclose(found, definitions.cross_entropy(x @ kernel, labels, "none"), 1e-5)

@@ -150,3 +150,11 @@ def test_several_labels_a_temperature_and_an_adapter_on_a_mesh(kind):
         y, gradients = jax.device_get(step(jax.device_put(arrays, specs)))
     assert_close(y, probe.reference(definitions.widen(arrays)))
     assert_close(probe.slopes_from(gradients), [probe.expected(S), probe.expected(T)])
+
+
+def test_a_statistic_has_no_slope_in_the_class_weights():
+    def entropy(class_weights):
+        options = {"class_weights": class_weights, "label_smoothing": 0.1, "return_stats": True}
+        return jaxops.linear_cross_entropy(np.arange(3.0), np.eye(3), 0, **options)[1].entropy
+
+    np.testing.assert_array_equal(quick_jit(jax.grad(entropy))(np.ones(3)), 0)

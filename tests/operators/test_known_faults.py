@@ -295,3 +295,16 @@ def test_the_offset_is_added_in_float32():
 def test_a_negative_lambd_shrinks_as_in_onnx():
     """ONNX asks first whether `x < -lambd`."""
     assert_allclose(jaxops.shrink(np.float32([0.5, 1, 2]), -1.0, 0.25), [0.75, 0.75, 1.75])
+
+
+def test_the_range_of_a_probability_is_the_same_when_traced():
+    p, labels = np.float32([[-0.002], [-0.001], [1.01], [1.02]]), np.zeros(4, int)
+    losses = jax.jit(lambda p: jaxops.nll_loss(p, labels, reduction="none"))(p)
+    assert_allclose(losses, [np.nan, 16.118096, -0.00995033, np.nan], 1e-5)
+    assert_allclose(jaxops.nll_loss(p[1:3], labels[:2], reduction="none"), losses[1:3], 1e-6)
+
+
+@pytest.mark.parametrize(("p", "slope"), [(0.5, -2), (1e-8, -1e8), (0.0, -1e10)])
+def test_the_nll_has_the_rules_slope_without_the_rule(p, slope):
+    with jaxops.plain():
+        assert_allclose(jax.grad(jaxops.nll_loss)(np.float32([p]), 0), [slope], 1e-6)
