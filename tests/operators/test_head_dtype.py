@@ -106,3 +106,12 @@ def test_mixed_dtypes_round_only_as_asked(dtypes):
     found = quick_jit(head)(x, kernel, labels)
     x, kernel = (np.float64(a.astype(jnp.dtype(dtypes[2] or a.dtype))) for a in (x, kernel))
     np.testing.assert_allclose(found, definitions.cross_entropy(x @ kernel, labels, "none"), 1e-5)
+
+
+def test_export_of_bfloat16_with_a_symbolic_width():
+    x, kernel, labels = operands()
+    x, kernel = jnp.bfloat16(x), jnp.bfloat16(kernel)
+    shapes = jax.export.symbolic_args_specs((x, kernel), ("_, width", "width, _"))
+    loss = jax.jit(lambda x, kernel: jaxops.linear_cross_entropy(x, kernel, labels))
+    expected = definitions.cross_entropy(np.float64(x) @ np.float64(kernel), labels)
+    np.testing.assert_allclose(jax.export.export(loss)(*shapes).call(x, kernel), expected, 1e-5)

@@ -135,6 +135,7 @@ def test_a_bad_value_raises_or_gives_nan(name, bad, call):
         (ValueError, "`generator`", lambda: jaxops.dropout(X, KEY, generator="quick")),
         (ValueError, "`broadcast_dims`", lambda: jaxops.dropout(X, KEY, broadcast_dims=(2,))),
         (TypeError, "`deterministic`", lambda: jaxops.dropout(X, KEY, deterministic="no")),
+        (TypeError, "`deterministic`", lambda: jaxops.dropout(X, KEY, deterministic=0.5)),
         (ValueError, "`reduction`", lambda: jaxops.nll_loss(X, LABELS, reduction="avg")),
         (TypeError, "integer class", lambda: jaxops.nll_loss(X, np.float32(LABELS))),
         (ValueError, r"shape \(2,\)", lambda: jaxops.nll_loss(X, LABELS[:, None])),
