@@ -240,8 +240,9 @@ FUNCTIONS = [_of_function(*row) for row in _BY_HAND] + [
 
 
 def _standing_in(home, stock, name, *cases):
-    ours, label = getattr(home, name), f"{home.__name__}.{name}"
-    return Subject(label, parameters_of(ours), ours, getattr(stock, name), list(cases))
+    ours, theirs = getattr(home, name), getattr(stock, name)
+    parameters = parameters_of(ours) & parameters_of(theirs)  # An older JAX has fewer.
+    return Subject(f"{home.__name__}.{name}", parameters, ours, theirs, list(cases))
 
 
 def _clipped(*arrays, **_):

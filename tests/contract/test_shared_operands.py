@@ -73,10 +73,12 @@ def test_a_map_takes_the_memory_of_one_call(name):
 @cpu_only
 def test_mapped_queries_on_shared_keys_take_no_more_than_stock():
     arrays = (shaped(2048, 8, 64),) * 2, shaped(1024, 1, 8, 64)
-    ours, stock = (
-        memory_of_gradient(jax.vmap(lambda kv, q, f=f: f(q, *kv), (None, 0)), *arrays)
-        for f in (jaxops.dot_product_attention, jax.nn.dot_product_attention)
-    )
+    # With several devices in sight, a tile keeps all heads, and these sizes tie with stock.
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "only")):
+        ours, stock = (
+            memory_of_gradient(jax.vmap(lambda kv, q, f=f: f(q, *kv), (None, 0)), *arrays)
+            for f in (jaxops.dot_product_attention, jax.nn.dot_product_attention)
+        )
     assert ours <= stock
 
 
