@@ -80,17 +80,6 @@ def fit_tanh():
     print(f"# relative error {np.abs(errors(fit)).max():.1e}")
 
 
-def fit_cosh():
-    """2 * cosh(a / 8) - 2 = t * p(t) with t = a**2, for the slope of tanh(a)"""
-    a = nodes(0, 40)
-    t, scale = a * a, 400.0
-    gain = 8 * t * np.tanh(a) / np.sinh(a / 8) / np.maximum(1, 2 * a * np.tanh(a))
-    target = 4 * np.sinh(a / 16) ** 2 / t - 1 / 64
-    fit, error = minimax(np.vander(t / scale, 7)[:, :-1], target, gain)
-    report("_COSH", [*fit / scale ** np.arange(6, 0, -1), 1 / 64])
-    print(f"# relative error of the slope, over its condition number, {error:.1e}")
-
-
 def fit_tanh_shrink():
     """(a - tanh(a)) / a**3, in t = a**2"""
     a = nodes(0.02, 9)
@@ -105,5 +94,4 @@ if __name__ == "__main__":
     fit_normal_tail()
     fit_power_of_two()
     fit_tanh()
-    fit_cosh()
     fit_tanh_shrink()

@@ -1,5 +1,6 @@
 """Gated units: an activation of one array times another. The backward pass keeps just the two."""
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxops._activations.smooth import _gelu, choose_gelu
@@ -8,7 +9,6 @@ from jaxops._core.compiling import always_jit, operator_scope
 from jaxops._core.elementwise import Declared, elementwise
 from jaxops._core.types import Input
 from jaxops._math import gelus
-from jaxops._math.halves import halves
 from jaxops._math.logistic import Logistic, Swish, logistic_gate, swish_gate
 
 
@@ -24,7 +24,7 @@ def _sigmoid_gate(gate: Array, up: Array) -> Declared:
 @always_jit("axis")
 def _glu(x: Array, axis: int) -> Array:
     with operator_scope("glu"):
-        up, gate = halves(x, axis)
+        up, gate = jnp.split(x, 2, axis)
         return _sigmoid_gate.trace(gate, up)
 
 

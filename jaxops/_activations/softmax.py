@@ -26,7 +26,7 @@ from jaxops._math.softmax import (
     existing,
     exponentials,
     pull_softmax,
-    softmax_of_all_rows,
+    softmax_value,
 )
 
 
@@ -56,7 +56,7 @@ def softmax_backward(
 def _softmax(x: Array, where: Array | None, axes: Axes) -> Array:
     def forward(wanted: Tree, x: Array, where: Array | None) -> tuple[Array, Tree]:
         if not wanted[0]:
-            return softmax_of_all_rows(x, where, axes=axes), None
+            return softmax_value(x, where, axes=axes), None
         p, denominator = softmax_forward(x, where, axes=axes)
         return p, (p if keeps_result(x) else x, where, denominator)
 

@@ -19,9 +19,6 @@ from jaxops._heads.linear import product
 from jaxops._heads.stored import in_order, multiply_out
 from jaxops._math.moments import Span, Standardizer, measure_rows, moments_around
 
-# A float32 row's squares are in range in one of three units. Trying all spares a pass for its peak.
-_SMALL, _LARGE = 2.0**-80, 2.0**80
-
 
 def _measure_narrow_groups(x: Array, epsilon: Array, span: Span) -> Standardizer:
     """Takes two passes, of two reductions each: XLA fuses no more than that down a column."""
@@ -39,19 +36,7 @@ def _measure_narrow_groups(x: Array, epsilon: Array, span: Span) -> Standardizer
 def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Standardizer:
     if span.groups and x.dtype.itemsize == 2:
         return _measure_narrow_groups(x, epsilon, span)
-    found = measure_rows.plain(x, epsilon, span=span, centre=centre)
-    if centre or epsilon.dtype != np.float32:
-        return found
-    # XLA would multiply the two constants of a square together, out of range.
-    small, large = lax.optimization_barrier((np.float32(_SMALL), np.float32(_LARGE)))
-    z = cast(x, np.float32)
-    shrunk, usual, grown = (span.mean(each * each) for each in (z * small, z, z * large))
-    is_huge, is_tiny = usual + epsilon > 2.0**100, usual + epsilon < _SMALL
-    unit = jnp.where(is_huge, small, jnp.where(is_tiny, large, 1))
-    variance = jnp.where(is_huge, shrunk, jnp.where(is_tiny, grown, usual))
-    gain = lax.rsqrt(variance + epsilon * unit * unit)
-    level = 1 / leveller(gain * unit)  # The backward pass needs the scaled row near 1.
-    return found._replace(unit=level, gain=gain * (unit / level))
+    return measure_rows.plain(x, epsilon, span=span, centre=centre)
 
 
 @product.variant("gpu", "tpu")

@@ -15,8 +15,6 @@ from jaxops._core.types import Aval, Function, Tree
 reshard: Function = getattr(jax, "reshard", None) or jax.sharding.reshard
 enable_x64: Function = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
-CPU_LIBRARY_STREAMS_ROWS = jax.version.__version_info__ >= (0, 10, 2)
-
 
 def register_batcher(primitive: Primitive, rule: Function) -> None:
     """Registers `rule(operands, mapped axes, **parameters)` for calls with a mapped operand."""

@@ -139,20 +139,12 @@ def _with_rule(
         plan, reason = choose_plan(
             objective, options, shapes, wanted[0], wanted[1], count is not None
         )
-        if differentiated := any_leaf(wanted):
+        if any_leaf(wanted):
             logger.debug("The gradient of %s takes the plan %r, because %s.", label, plan, reason)
         else:
             logger.debug("The value of %s needs no plan: it walks the tokens once.", label)
         whole = tuple(_prepared(*pair, options) for pair in zip(heads, products, strict=True))
-        swept = sweep_tokens(
-            whole,
-            given,
-            count,
-            **static,
-            plan=plan,
-            wanted=wanted[0],
-            differentiated=differentiated,
-        )
+        swept = sweep_tokens(whole, given, count, **static, plan=plan, wanted=wanted[0])
         if count is not None:
             swept = swept._replace(
                 summary=swept.summary._replace(saved=filled(swept.summary.saved, count))

@@ -77,7 +77,6 @@ def sweep_tokens(
     options: Options,
     plan: Plan,
     wanted: tuple[Head, ...],
-    differentiated: bool,
     tokens_per_chunk: Function = _tokens_per_chunk,
     least_tokens: int | None = None,
     pads: bool = False,
@@ -131,7 +130,7 @@ def sweep_tokens(
         parts = list(map(Head, xs, (head.kernel for head in heads), biases))
         here = Given(*tokens, *shared)
         raws = options.joined(list(map(logits_of, parts, every_products, wanted)))
-        logits = objective.read(raws, here, options.classes, differentiated=differentiated)
+        logits = objective.read(raws, here, options.classes)
         summary = objective.summarize(logits, here)
         if plan == "recompute":
             return sums, Swept(summary)

@@ -90,11 +90,11 @@ class Objective(abc.ABC):
         """
 
     def read(
-        self, raws: Sequence[Array], given: Given, classes: Classes, **how: Tree
+        self, raws: Sequence[Array], given: Given, classes: Classes, masked: Array | None = None
     ) -> list[Logits]:
-        """Adjusts the heads' logits. `how` has the other fields of `Logits`."""
+        """Adjusts the heads' logits. In the `masked` rows, a NaN counts as `-inf`."""
         pairs = zip(self.reads, given.adjustments, strict=True)
-        return [Logits(raws[head], each, classes, given.indices, **how) for head, each in pairs]
+        return [Logits(raws[head], each, classes, given.indices, masked) for head, each in pairs]
 
     def pull_raw(
         self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree

@@ -138,7 +138,7 @@ class CrossEntropy(RowLoss):
             log_total = softmax.normalizer.log_total
             statistics = TokenStats(softmax.log_p, softmax.entropy, log_total, softmax.pivot)
         else:
-            softmax = around_label(z, labels, other_terms=mass is not None)
+            softmax = around_label(z, labels)
         if labels is not None:
             terms = Terms(labelled=_costs(softmax.log_p, gamma)[0])
         if mass is not None:

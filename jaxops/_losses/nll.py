@@ -19,7 +19,7 @@ from jaxops._losses.targets import (
     labelled_entries,
     without_axis,
 )
-from jaxops._math.classes import Classes, at_label
+from jaxops._math.classes import Classes
 from jaxops._math.products import cleared, zero_absorbs_nan
 
 _LOWEST, _HIGHEST = -0.001, 1.01
@@ -55,7 +55,7 @@ class _NegativeLogLikelihood(Loss):
             labels, slope = saved
             gradient = cast(cotangent * slope, dtype)
             elsewhere = jnp.where(labels < 0, gradient, 0)  # A bad label makes its whole row NaN.
-            return at_label(self.classes.indices(shape), labels, gradient, elsewhere), None, None
+            return jnp.where(self.classes.indices(shape) == labels, gradient, elsewhere), None, None
 
         weights = samples.factor * samples.class_weight
         losses = apply_rule(forward, backward, operands, samples.labels, weights == 0)

@@ -37,14 +37,13 @@ class OnLogits(Loss):
         def forward(wanted: Tree, raws: Tree, given: Given, masked: Array) -> tuple[Tree, Tree]:
             wanted[1].check_wanted()
             # Only a backward pass needs the masked rows to be free of NaN.
-            may_pull = any_leaf(wanted) or is_plain()
-            how = {"masked": masked} if may_pull else {"differentiated": False}
-            summary = objective.summarize(objective.read(raws, given, classes, **how), given)
+            to_clear = masked if any_leaf(wanted) or is_plain() else None
+            summary = objective.summarize(objective.read(raws, given, classes, to_clear), given)
             return summary.terms, (raws, given, masked, summary.saved)
 
         def backward(_: Tree, kept: Tree, d_terms: Tree) -> tuple[Tree, Given, None]:
             raws, given, masked, saved = kept
-            logits = objective.read(raws, given, classes, masked=masked)
+            logits = objective.read(raws, given, classes, masked)
             return *objective.pull_raw(logits, given, saved, d_terms, None), None
 
         constants = lax.stop_gradient(given.weights)

@@ -18,12 +18,6 @@ def class_indices(*, shape: Shape, axis: int) -> Array:
     return lax.broadcasted_iota(np.int32, shape, axis)
 
 
-@Dispatched
-def at_label(indices: Array, labels: Array, value: Array, elsewhere: Array) -> Array:
-    """Rows that hold `value` at their label."""
-    return jnp.where(indices == labels, value, elsewhere)
-
-
 class Classes(NamedTuple):
     """Says where a row's classes lie: along `axes`, and along the `shard_map` axis `axis_name`.
 

@@ -53,7 +53,6 @@ class Logits:
     classes: Classes
     indices: Array  # The number of each class that is present. It broadcasts to the rows.
     masked: Array | None = None  # Rows in which a NaN counts as `-inf`.
-    differentiated: bool = True
 
     @functools.cached_property
     def values(self) -> Array:

@@ -34,11 +34,10 @@ class Pivoted(NamedTuple):
         return e, others if self.entropy is None else e
 
 
-def around_label(logits: Logits, labels: Array, other_terms: bool) -> Pivoted:
-    """Takes the label as the pivot. `other_terms` tells whether more is made of the rows."""
+def around_label(logits: Logits, labels: Array) -> Pivoted:
+    """Takes the label as the pivot."""
     entry, peak = _entry_and_peak(logits, labels)
-    last_use = logits.values is logits.raw and not (logits.differentiated or other_terms)
-    return _around(logits, peak, entry, labels, last_use)
+    return _around(logits, peak, entry, labels)
 
 
 def around_prediction(logits: Logits, labels: Array) -> Pivoted:
@@ -47,7 +46,7 @@ def around_prediction(logits: Logits, labels: Array) -> Pivoted:
     entry, peak = _entry_and_peak(logits, labels)
     predictions = classes.first_largest(logits.unscaled)
     top = logits.at(predictions)
-    found = _around(logits, peak, top, predictions, False)
+    found = _around(logits, peak, top, predictions)
     rest = found.normalizer.rest
     others = exponentials(z, peak, logits.indices == predictions)
     depth = classes.across_shards(depth_sum(others, z, peak, axes=classes.axes))
@@ -66,10 +65,10 @@ def _entry_and_peak(logits: Logits, labels: Array) -> tuple[Array, Array]:
     return entry, jnp.maximum(logits.peak(), lax.stop_gradient(entry))
 
 
-def _around(logits: Logits, peak: Array, entry: Array, pivot: Array, last_use: bool) -> Pivoted:
+def _around(logits: Logits, peak: Array, entry: Array, pivot: Array) -> Pivoted:
     """Sums the exponentials around the class `pivot`, whose logit is `entry`."""
     z, classes = logits.values, logits.classes
-    rivals = rival_sum(z, peak, logits.indices, pivot, axes=classes.axes, last_use=last_use)
+    rivals = rival_sum(exponentials(z, peak, logits.indices == pivot), axes=classes.axes)
     rivals = stored(classes.across_shards(rivals))
     normalizer = Normalizer.around_label(entry, peak, rivals)
     own = exp_nonpositive(centred(entry, peak))

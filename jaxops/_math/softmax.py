@@ -7,7 +7,6 @@ assumes that the largest logit equals the peak that was measured.
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -21,9 +20,7 @@ from jaxops._core.arrays import (
     widened,
 )
 from jaxops._core.dispatch import Dispatched
-from jaxops._core.opaque import batched_by
 from jaxops._core.plain import is_plain
-from jaxops._core.primitives import Dims
 from jaxops._core.slopes import with_slope
 from jaxops._core.types import Axes
 from jaxops._math.classes import Classes
@@ -53,11 +50,9 @@ def exponentials(z: Array, peak: Array, left_out: Array | None = None) -> Array:
 
 
 @Dispatched
-def rival_sum(
-    z: Array, peak: Array, indices: Array, labels: Array, *, axes: Axes, last_use: bool
-) -> Array:
-    """Sums the exponentials but the label's. If `last_use`, nothing else needs them."""
-    return row_sum(exponentials(z, peak, indices == labels), axes)
+def rival_sum(rivals: Array, *, axes: Axes) -> Array:
+    """Sums the `exponentials` that leave out the label."""
+    return row_sum(rivals, axes)
 
 
 @Dispatched
@@ -95,7 +90,7 @@ class Normalizer(NamedTuple):
 
     @classmethod
     def around_label(cls, entry: Array, peak: Array, rivals: Array) -> "Normalizer":
-        """Builds it from the label's logit and the `rival_sum`."""
+        """Builds it from the label's logit and the sum of the other classes' exponentials."""
         rest = rivals + expm1_nonpositive(centred(entry, peak, _slack(rivals)))
         return cls(peak, at_least(rest, 0))  # It is -1 if all logits are -inf.
 
@@ -152,17 +147,6 @@ def existing(x: Array, where: Array | None) -> Array:
 def softmax_value(x: Array, where: Array | None, *, axes: Axes) -> Array:
     """Computes a softmax that no backward pass follows."""
     return cast(Denominator.of(existing(x, where), axes).probabilities(x, where), x.dtype)
-
-
-def _batch_rows(dims: Dims, *arrays: Array | None, axes: Axes) -> Array:
-    """Turns a mapped axis into more rows, so that a variant knows how many there are."""
-    arrays = jax.vmap(lambda *each: each, dims)(*arrays)
-    return softmax_of_all_rows(*arrays, axes=tuple(axis + 1 for axis in axes))
-
-
-@batched_by(_batch_rows)
-def softmax_of_all_rows(x: Array, where: Array | None, *, axes: Axes) -> Array:
-    return softmax_value(x, where, axes=axes)
 
 
 @Dispatched

@@ -94,7 +94,6 @@ def test_infinity_beats_the_largest_number(rows):
 
 @pytest.mark.parametrize("rows", [64, 65])
 def test_logits_that_outgrow_the_cache(rows):
-    """Above 2**22 logits, a CPU streams a loss that has no gradient."""
     z = np.float32(np.random.default_rng(0).normal(0, 3, (rows, 2**16)))
     z[:, 0] = 20 + np.arange(rows) / 7
 

@@ -1,4 +1,4 @@
-"""The relatives of `tanh` without `exp`, whose long chain of dependent steps would set the pace.
+"""`tanh_shrink` without `exp`, whose long chain of dependent steps would set the pace.
 
 tools/fit_polynomials.py prints the coefficients.
 """
@@ -9,25 +9,11 @@ from jax import Array
 
 from jaxops._backends.cpu.exponentials import float32_variant
 from jaxops._core.arrays import at_least, at_most, polynomial
-from jaxops._math.hyperbolic import tanh_shrink, tanh_slope
+from jaxops._math.hyperbolic import tanh_shrink
 
-_COSH = (
-    *(7.223455e-24, 5.669265e-20, 5.1714337e-16, 2.9548198e-12),
-    *(1.0596732e-08, 2.034503e-05, 0.015625),
-)
 _SHRINK_NUMERATOR = (8.1268416e-07, 0.000316055, 0.022538463, 0.33333334)
 _SHRINK_DENOMINATOR = (8.272221e-07, 0.0003375553, 0.026089609, 0.46761534, 1.0)
 _SHRINK_REMAINDER = np.subtract((*_SHRINK_NUMERATOR, 0), _SHRINK_DENOMINATOR).tolist()
-
-
-@float32_variant(tanh_slope)
-def _tanh_slope(x: Array) -> Array:
-    t = x * x
-    w = t * (t * polynomial(t * t, _COSH[1::2]) + polynomial(t * t, _COSH[::2]))
-    for _ in range(2):  # Each doubles the argument of w = 2 * cosh(x / 8) - 2, and nothing cancels.
-        w = w * (w + 4)
-    cosh = w * (0.5 * w + 2) + 1
-    return 1 / (cosh * cosh)
 
 
 @float32_variant(tanh_shrink)

@@ -1,17 +1,13 @@
-"""Softmaxes and losses: what to store between passes over a row, and what to stream."""
-
-import functools
-from collections.abc import Hashable
+"""Softmaxes and losses: what to store between passes over a row."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._activations.softmax import keeps_result, softmax_backward, softmax_forward
-from jaxops._backends.cpu import streaming
 from jaxops._backends.cpu.fusion import computed_once, in_one_loop
-from jaxops._core.arrays import cast, row_sum
-from jaxops._core.types import Axes, Function, Tree
-from jaxops._math.classes import at_label, class_indices
+from jaxops._core.arrays import row_sum
+from jaxops._core.types import Axes, Shape
+from jaxops._math.classes import class_indices
 from jaxops._math.softmax import (
     Denominator,
     cotangent_sum,
@@ -19,24 +15,18 @@ from jaxops._math.softmax import (
     exponentials,
     pull_softmax,
     rival_sum,
-    softmax_value,
 )
 
-_CACHED_ELEMENTS = 2**22
 
-
-def _stored(plain: Function, *arrays: Array, **options: Hashable) -> Array:
-    return computed_once(plain(*arrays, **options))
+@exponentials.variant("cpu")
+def _exponentials(*arrays: Array) -> Array:
+    return computed_once(exponentials.plain(*arrays))
 
 
 # A fused iota counts slowly, in 64 bits.
-for _function in (exponentials, class_indices):
-    _function.variant("cpu")(functools.partial(_stored, _function.plain))
-
-
-@at_label.variant("cpu")
-def _at_label(indices: Array, *per_row: Array) -> Array:
-    return at_label.plain(indices, *map(computed_once, per_row))
+@class_indices.variant("cpu")
+def _class_indices(*, shape: Shape, axis: int) -> Array:
+    return computed_once(class_indices.plain(shape=shape, axis=axis))
 
 
 @cotangent_sum.variant("cpu")
@@ -50,13 +40,6 @@ def _pull_softmax(p: Array, cotangent: Array, *, axes: Axes) -> Array:
     centre = row_sum(p * cotangent, axes)
     error = row_sum((cotangent - centre) * p, axes)
     return p * ((cotangent - in_one_loop(centre)) - in_one_loop(error))
-
-
-@softmax_value.variant("cpu")
-def _softmax_value(x: Array, where: Array | None, *, axes: Axes) -> Array:
-    if where is None and streaming.can_stream(x, axes):
-        return streaming.softmax(x)
-    return softmax_value.plain(x, where, axes=axes)
 
 
 # The backward pass reads the probabilities several times, so whichever pass makes them stores them.
@@ -75,24 +58,17 @@ def _softmax_backward(
 
 
 @rival_sum.variant("cpu")
-def _rival_sum(z: Array, peak: Array, indices: Array, labels: Array, **options: Tree) -> Array:
-    (axis,) = options["axes"]
-    outgrows_cache = isinstance(z.size, int) and z.size > _CACHED_ELEMENTS
-    if not (options["last_use"] and outgrows_cache):
-        # `computed_once` needs a second use, and the backward pass may be elsewhere. So add a zero.
-        e = exponentials(z, peak, indices == labels)
-        first = lax.slice_in_dim(e, 0, 1, axis=axis % z.ndim)
-        return rival_sum.plain(z, peak, indices, labels, **options) + jnp.minimum(first, 0)
-    # XLA's library sums this as it goes. A `where` it would store. Floats count up to 2**24, so
-    # each index is split in two.
-    distance = sum(
-        jnp.abs(cast(part(indices), z.dtype) - cast(part(labels), z.dtype))
-        for part in (lambda n: n >> 16, lambda n: n & 0xFFFF)
-    )
-    inverse = streaming.inverse_exponentials(z, peak)
-    return in_one_loop(row_sum(jnp.minimum(distance, 1) / inverse, (axis,)))
+def _rival_sum(rivals: Array, *, axes: Axes) -> Array:
+    # `computed_once` needs a second use, or a head's logits are stored twice. So add a zero.
+    first = lax.slice_in_dim(rivals, 0, 1, axis=axes[0] % rivals.ndim)
+    return row_sum(rivals, axes) + jnp.minimum(first, 0)
 
 
 @depth_sum.variant("cpu")
 def _depth_sum(e: Array, z: Array, peak: Array, *, axes: Axes) -> Array:
-    return in_one_loop(row_sum(e * streaming.bounded_depths(z, peak), axes))
+    """Bounds `z - peak` by minima. XLA's library sums those as it goes, but stores a `where`."""
+    largest = jnp.finfo(peak.dtype).max
+    peak = -jnp.minimum(-jnp.minimum(peak, largest), largest)  # XLA does not see a `clip` in it.
+    zero = jnp.minimum(jnp.abs(peak), 0)  # XLA would store a constant once per logit.
+    depths = -jnp.minimum(-jnp.minimum(z - peak, zero), zero + 1000)
+    return in_one_loop(row_sum(e * depths, axes))

@@ -1,4 +1,4 @@
-"""Without a gradient, a softmax takes another path on a CPU once there are thousands of rows."""
+"""Softmaxes of thousands of rows, whose sums XLA hands to its library on a CPU."""
 
 import jax
 import jax.numpy as jnp
@@ -79,14 +79,3 @@ def test_meshes(name, axis_type):
             compiled = jax.jit(run).lower(x).compile()
             assert_right(name, compiled(x))
         assert largest_result(compiled.as_text(), MOVES_DATA) == 0
-
-
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.vmap], ids=["batched", "vmap"])
-def test_attention_stores_no_more_scores_than_with_stock(dtype, wrap):
-    def temporary_bytes(softmax):
-        attention = jax.jit(wrap(lambda q, k, v: softmax(q @ k.mT / 8) @ v))
-        program = attention.lower(*[jax.ShapeDtypeStruct((16, 512, 64), dtype)] * 3).compile()
-        return program.memory_analysis().temp_size_in_bytes
-
-    assert temporary_bytes(jaxops.softmax) <= temporary_bytes(jax.nn.softmax)
