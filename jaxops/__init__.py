@@ -30,7 +30,7 @@ from jaxops._activations.smooth import (
 )
 from jaxops._activations.softmax import log_softmax, softmax
 from jaxops._attention.function import dot_product_attention
-from jaxops._core.plain import plain
+from jaxops._base.plain import plain
 from jaxops._embedding import embed
 from jaxops._losses.binary import binary_cross_entropy_with_logits
 from jaxops._losses.cross_entropy import cross_entropy

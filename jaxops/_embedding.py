@@ -6,14 +6,14 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxops._core.arrays import cast, working_dtype
-from jaxops._core.autodiff import apply_rule
-from jaxops._core.checks import as_array, as_dtype, as_real, concrete, shape_of
-from jaxops._core.compiling import always_jit, operator_scope
-from jaxops._core.opaque import batched_by
-from jaxops._core.primitives import Dims
-from jaxops._core.sharding import explicit_names, joint_spec, vary_like, with_auto_axes
-from jaxops._core.types import Aval, Input, Tree
+from jaxops._base.arrays import cast, working_dtype
+from jaxops._base.autodiff import apply_rule
+from jaxops._base.checks import as_array, as_dtype, as_real, concrete, shape_of
+from jaxops._base.compiling import always_jit, operator_scope
+from jaxops._base.opaque import batched_by
+from jaxops._base.primitives import Dims
+from jaxops._base.sharding import explicit_names, joint_spec, vary_like, with_auto_axes
+from jaxops._base.types import Aval, Input, Tree
 
 
 def _summed_by_row(ids: Array, cotangent: Array, table: Aval) -> Array:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, keep_weak, only_where, row_sum, with_rank, working_dtype
-from jaxops._core.autodiff import apply_rule
-from jaxops._core.checks import (
+from jaxops._base.arrays import cast, keep_weak, only_where, row_sum, with_rank, working_dtype
+from jaxops._base.autodiff import apply_rule
+from jaxops._base.checks import (
     FINITE,
     NONNEGATIVE,
     as_axes,
@@ -20,11 +20,11 @@ from jaxops._core.checks import (
     nan_unless,
     shape_of,
 )
-from jaxops._core.compiling import always_jit, operator_scope
-from jaxops._core.opaque import batched_by
-from jaxops._core.primitives import Dims
-from jaxops._core.sharding import with_auto_axes
-from jaxops._core.types import Axes, Input, Real, Shape, Tree
+from jaxops._base.compiling import always_jit, operator_scope
+from jaxops._base.opaque import batched_by
+from jaxops._base.primitives import Dims
+from jaxops._base.sharding import with_auto_axes
+from jaxops._base.types import Axes, Input, Real, Shape, Tree
 from jaxops._math.moments import Span, Standardizer, measure_rows, standardized_sum
 
 

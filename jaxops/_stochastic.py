@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._activations.rectifiers import SELU_ALPHA, SELU_GAMMA, _leaky_relu
-from jaxops._core.arrays import cast, keep_weak, with_rank, working_dtype
-from jaxops._core.autodiff import apply_rule
-from jaxops._core.checks import (
+from jaxops._base.arrays import cast, keep_weak, with_rank, working_dtype
+from jaxops._base.autodiff import apply_rule
+from jaxops._base.checks import (
     ANYTHING,
     FINITE,
     UNIT_INTERVAL,
@@ -26,11 +26,11 @@ from jaxops._core.checks import (
     nan_unless,
     shape_of,
 )
-from jaxops._core.compiling import always_jit, operator_scope
-from jaxops._core.elementwise import Declared, elementwise
-from jaxops._core.opaque import Opaque
-from jaxops._core.sharding import explicit_sharding
-from jaxops._core.types import Axes, Input, Tree
+from jaxops._base.compiling import always_jit, operator_scope
+from jaxops._base.elementwise import Declared, elementwise
+from jaxops._base.opaque import Opaque
+from jaxops._base.sharding import explicit_sharding
+from jaxops._base.types import Axes, Input, Tree
 from jaxops._math.random import GENERATORS, Generator, bernoulli, uniform
 
 _SELU_FLOOR = -SELU_ALPHA * SELU_GAMMA

@@ -19,10 +19,10 @@ from jaxops._activations import rectifiers as _rectifiers
 from jaxops._activations import smooth as _smooth
 from jaxops._activations import softmax as _softmax
 from jaxops._attention.stand_in import attention_or_none as _attention_or_none
-from jaxops._core.checks import as_array as _as_array
-from jaxops._core.elementwise import defaults_compiled_in as _defaults_compiled_in
-from jaxops._core.plain import is_plain as _is_plain
-from jaxops._core.types import Input as _Input
+from jaxops._base.checks import as_array as _as_array
+from jaxops._base.elementwise import defaults_compiled_in as _defaults_compiled_in
+from jaxops._base.plain import is_plain as _is_plain
+from jaxops._base.types import Input as _Input
 
 _Arguments = _typing.ParamSpec("_Arguments")
 

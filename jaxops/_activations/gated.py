@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._activations.smooth import _gelu, choose_gelu
-from jaxops._core.checks import FINITE, as_axis, as_real, shape_of
-from jaxops._core.compiling import always_jit, operator_scope
-from jaxops._core.elementwise import Declared, elementwise
-from jaxops._core.types import Input
+from jaxops._base.checks import FINITE, as_axis, as_real, shape_of
+from jaxops._base.compiling import always_jit, operator_scope
+from jaxops._base.elementwise import Declared, elementwise
+from jaxops._base.types import Input
 from jaxops._math import gelus
 from jaxops._math.logistic import Logistic, Swish, logistic_gate, swish_gate
 

@@ -6,10 +6,10 @@ They select with `where`, never `clip`, whose own slope at a kink is 1/2.
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.arrays import at_least, at_most
-from jaxops._core.checks import FINITE, NONNEGATIVE, NUMBER
-from jaxops._core.elementwise import Declared, Step, defaults_compiled_in, elementwise
-from jaxops._core.types import Input
+from jaxops._base.arrays import at_least, at_most
+from jaxops._base.checks import FINITE, NONNEGATIVE, NUMBER
+from jaxops._base.elementwise import Declared, Step, defaults_compiled_in, elementwise
+from jaxops._base.types import Input
 from jaxops._math.products import zero_absorbs_inf
 
 

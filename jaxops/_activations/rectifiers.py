@@ -5,10 +5,10 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.arrays import at_most, polynomial
-from jaxops._core.checks import FINITE, NONZERO, NUMBER, as_parameter
-from jaxops._core.elementwise import Declared, Step, defaults_compiled_in, elementwise
-from jaxops._core.types import Input
+from jaxops._base.arrays import at_most, polynomial
+from jaxops._base.checks import FINITE, NONZERO, NUMBER, as_parameter
+from jaxops._base.elementwise import Declared, Step, defaults_compiled_in, elementwise
+from jaxops._base.types import Input
 from jaxops._math.products import underflow_absorbs_inf, zero_absorbs_inf
 from jaxops._math.special import above_zero, below_zero, exp_nonpositive, expm1_nonpositive
 

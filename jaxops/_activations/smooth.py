@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.arrays import at_least, at_most
-from jaxops._core.checks import FINITE, NONZERO, NUMBER, as_bool
-from jaxops._core.elementwise import Declared, Elementwise, defaults_compiled_in, elementwise
-from jaxops._core.types import Input
+from jaxops._base.arrays import at_least, at_most
+from jaxops._base.checks import FINITE, NONZERO, NUMBER, as_bool
+from jaxops._base.elementwise import Declared, Elementwise, defaults_compiled_in, elementwise
+from jaxops._base.types import Input
 from jaxops._math import gelus, hyperbolic
 from jaxops._math.logistic import Logistic, Swish
 from jaxops._math.products import underflow_absorbs_inf

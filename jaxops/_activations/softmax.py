@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.arrays import (
+from jaxops._base.arrays import (
     cast,
     keep_weak,
     only_where,
@@ -13,11 +13,11 @@ from jaxops._core.arrays import (
     with_rank,
     working_dtype,
 )
-from jaxops._core.autodiff import apply_rule
-from jaxops._core.checks import as_array, as_axes, as_mask, as_real, check_broadcasts_to, shape_of
-from jaxops._core.compiling import always_jit, operator_scope
-from jaxops._core.dispatch import Dispatched
-from jaxops._core.types import AnyArray, Axes, Input, Real, Tree
+from jaxops._base.autodiff import apply_rule
+from jaxops._base.checks import as_array, as_axes, as_mask, as_real, check_broadcasts_to, shape_of
+from jaxops._base.compiling import always_jit, operator_scope
+from jaxops._base.dispatch import Dispatched
+from jaxops._base.types import AnyArray, Axes, Input, Real, Tree
 from jaxops._math.classes import Classes
 from jaxops._math.softmax import (
     Denominator,

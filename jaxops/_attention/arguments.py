@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.lax import PrecisionLike
 
 from jaxops._attention.operands import Dropout, Inputs, Operands, Rules, numbers_along
-from jaxops._core.arrays import cast, working_dtype
-from jaxops._core.checks import (
+from jaxops._base.arrays import cast, working_dtype
+from jaxops._base.checks import (
     FINITE,
     POSITIVE,
     UNIT_INTERVAL,
@@ -32,8 +32,8 @@ from jaxops._core.checks import (
     nan_unless,
     shape_of,
 )
-from jaxops._core.indices import flat_indices
-from jaxops._core.types import AnyArray, Input, Shape, Tree
+from jaxops._base.indices import flat_indices
+from jaxops._base.types import AnyArray, Input, Shape, Tree
 from jaxops._math.random import bernoulli, draws_in_parts
 from jaxops._stochastic import needs_key, python_keep, rate_and_keep
 

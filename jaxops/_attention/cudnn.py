@@ -15,10 +15,10 @@ from jaxops._attention import kernels, passes
 from jaxops._attention.arguments import Statics
 from jaxops._attention.operands import CudnnCall, Inputs, Method, Operands, Rules
 from jaxops._attention.rule import attention_forward
-from jaxops._core.checks import check_option
-from jaxops._core.logs import logger
-from jaxops._core.plain import is_plain
-from jaxops._core.types import Tree
+from jaxops._base.checks import check_option
+from jaxops._base.logs import logger
+from jaxops._base.plain import is_plain
+from jaxops._base.types import Tree
 
 _MOST_KEYS_FOR_OUR_MASK = 4096
 

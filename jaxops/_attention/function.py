@@ -16,9 +16,9 @@ from jaxops._attention.arguments import (
 )
 from jaxops._attention.operands import Method, like_query
 from jaxops._attention.rule import attend
-from jaxops._core.compiling import always_jit, operator_scope
-from jaxops._core.sharding import with_auto_axes
-from jaxops._core.types import Input, Tree
+from jaxops._base.compiling import always_jit, operator_scope
+from jaxops._base.sharding import with_auto_axes
+from jaxops._base.types import Input, Tree
 
 
 def attention(arguments: Arguments, statics: Statics) -> tuple[Tree, Tree]:

@@ -21,8 +21,8 @@ from jaxops._attention.operands import (
     like_query,
     numbers_along,
 )
-from jaxops._core.arrays import cast
-from jaxops._core.types import Function, Tree
+from jaxops._base.arrays import cast
+from jaxops._base.types import Function, Tree
 
 # A letter for each axis after the batch. Of these, only the key heads, `k`, are ever split.
 _QUERY, _KEY, _LOGSUMEXP = "tkgh", "skoh", "kgto"

@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxops._core.arrays import cast, only_where
-from jaxops._core.trees import all_present
-from jaxops._core.types import Shape, Tree
+from jaxops._base.arrays import cast, only_where
+from jaxops._base.trees import all_present
+from jaxops._base.types import Shape, Tree
 from jaxops._math.random import threefry_uniform
 
 

@@ -17,11 +17,11 @@ from jax import Array, lax
 
 from jaxops._attention.operands import Attended, Inputs, Method, Operands
 from jaxops._attention.tiles import Tile, Walk
-from jaxops._core.arrays import at_least, cast, only_where, row_peak, row_sum
-from jaxops._core.checks import nan_unless
-from jaxops._core.sharding import vary_like
-from jaxops._core.trees import all_present
-from jaxops._core.types import Shape, Tree
+from jaxops._base.arrays import at_least, cast, only_where, row_peak, row_sum
+from jaxops._base.checks import nan_unless
+from jaxops._base.sharding import vary_like
+from jaxops._base.trees import all_present
+from jaxops._base.types import Shape, Tree
 from jaxops._math.hints import stored
 from jaxops._math.logits import capped
 from jaxops._math.softmax import centred

@@ -10,13 +10,13 @@ from jax import Array, lax
 from jaxops._attention import kernels, passes
 from jaxops._attention.operands import Attended, Inputs, Method, Operands
 from jaxops._attention.tiles import tile_shape
-from jaxops._core.arrays import at_least, cast, mapped_axis_first
-from jaxops._core.autodiff import apply_rule
-from jaxops._core.dispatch import Dispatched
-from jaxops._core.logs import logger
-from jaxops._core.opaque import Call, batched_by
-from jaxops._core.primitives import Dims
-from jaxops._core.types import Function, Tree
+from jaxops._base.arrays import at_least, cast, mapped_axis_first
+from jaxops._base.autodiff import apply_rule
+from jaxops._base.dispatch import Dispatched
+from jaxops._base.logs import logger
+from jaxops._base.opaque import Call, batched_by
+from jaxops._base.primitives import Dims
+from jaxops._base.types import Function, Tree
 
 
 def _mapped_size(x: Array, dim: int | None) -> int | None:

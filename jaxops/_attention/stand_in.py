@@ -8,11 +8,11 @@ from jax import Array, lax
 from jaxops._attention.arguments import Arguments, Statics, check_arguments
 from jaxops._attention.function import attention
 from jaxops._attention.operands import numbers_along
-from jaxops._core.arrays import cast, with_rank, working_dtype
-from jaxops._core.compiling import always_jit
-from jaxops._core.plain import is_plain
-from jaxops._core.sharding import also_split_as, explicit_names, vary_like, with_auto_axes
-from jaxops._core.types import Tree
+from jaxops._base.arrays import cast, with_rank, working_dtype
+from jaxops._base.compiling import always_jit
+from jaxops._base.plain import is_plain
+from jaxops._base.sharding import also_split_as, explicit_names, vary_like, with_auto_axes
+from jaxops._base.types import Tree
 
 # Up to here, stock's rounded scores are faster on an accelerator than our tiles.
 _MOST_KEYS_FOR_STOCK = 2048

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._attention.operands import Operands, Rules, numbers_along
-from jaxops._core.arrays import cast, summed_like
-from jaxops._core.types import Shape, Tree
+from jaxops._base.arrays import cast, summed_like
+from jaxops._base.types import Shape, Tree
 
 Carry = TypeVar("Carry")
 _EDGE = 1024

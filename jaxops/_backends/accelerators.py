@@ -9,10 +9,10 @@ from jax import Array, lax
 
 from jaxops._attention.operands import Method, Operands
 from jaxops._attention.rule import attention_backward, attention_forward
-from jaxops._core.arrays import cast, leveller, row_peak, row_sum
-from jaxops._core.logs import logger
-from jaxops._core.sharding import visible_devices
-from jaxops._core.types import Axes, Tree
+from jaxops._base.arrays import cast, leveller, row_peak, row_sum
+from jaxops._base.logs import logger
+from jaxops._base.sharding import visible_devices
+from jaxops._base.types import Axes, Tree
 from jaxops._heads.backward import sweep_classes
 from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import product

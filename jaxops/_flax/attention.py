@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._attention.stand_in import attention_or_none
-from jaxops._core.arrays import cast, working_dtype
-from jaxops._core.checks import concrete
-from jaxops._core.plain import is_plain
-from jaxops._core.types import Function, Tree
+from jaxops._base.arrays import cast, working_dtype
+from jaxops._base.checks import concrete
+from jaxops._base.plain import is_plain
+from jaxops._base.types import Function, Tree
 
 _SERVED = {
     *("query", "key", "value", "bias", "mask", "is_causal", "precision"),

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxops._core.checks import is_floating
-from jaxops._core.plain import is_plain
+from jaxops._base.checks import is_floating
+from jaxops._base.plain import is_plain
 from jaxops._embedding import look_up
 
 

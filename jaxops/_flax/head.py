@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.arrays import cast, rounded_to, with_rank, working_dtype
-from jaxops._core.checks import as_dtype, as_mask, as_real
-from jaxops._core.types import Input
+from jaxops._base.arrays import cast, rounded_to, with_rank, working_dtype
+from jaxops._base.checks import as_dtype, as_mask, as_real
+from jaxops._base.types import Input
 from jaxops._flax.shared import LOGIT_OPTIONS, fields
 from jaxops._heads.options import LowRank
 from jaxops._losses.linear_cross_entropy import linear_cross_entropy

@@ -15,9 +15,9 @@ from jax import Array
 from jaxops._activations.piecewise import hard_sigmoid
 from jaxops._activations.rectifiers import DEFAULT_SLOPE, leaky_relu
 from jaxops._activations.smooth import softplus
-from jaxops._core.checks import as_array, concrete, shape_of
-from jaxops._core.plain import is_plain
-from jaxops._core.types import Function, Input, Tree
+from jaxops._base.checks import as_array, concrete, shape_of
+from jaxops._base.plain import is_plain
+from jaxops._base.types import Function, Input, Tree
 from jaxops._flax import head, norms, shared
 from jaxops._flax.attention import attend_like, with_signature_of
 from jaxops._flax.embedding import look_up_like_flax

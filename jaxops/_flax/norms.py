@@ -11,10 +11,10 @@ from flax.linen.dtypes import canonicalize_dtype
 from flax.typing import Dtype
 from jax import Array
 
-from jaxops._core.arrays import cast, working_dtype
-from jaxops._core.checks import as_axis, as_real, check_broadcasts_to, is_floating
-from jaxops._core.sharding import also_split_as, explicit_names
-from jaxops._core.types import Axes, Shape
+from jaxops._base.arrays import cast, working_dtype
+from jaxops._base.checks import as_axis, as_real, check_broadcasts_to, is_floating
+from jaxops._base.sharding import also_split_as, explicit_names
+from jaxops._base.types import Axes, Shape
 from jaxops._flax.partial_norms import Devices, normalize_partly
 from jaxops._flax.shared import fields
 from jaxops._math.moments import Span

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, row_sum, working_dtype
-from jaxops._core.autodiff import apply_rule
-from jaxops._core.compiling import always_jit, operator_scope
-from jaxops._core.opaque import in_one_step
-from jaxops._core.sharding import with_auto_axes
-from jaxops._core.types import Real, Tree
+from jaxops._base.arrays import cast, row_sum, working_dtype
+from jaxops._base.autodiff import apply_rule
+from jaxops._base.compiling import always_jit, operator_scope
+from jaxops._base.opaque import in_one_step
+from jaxops._base.sharding import with_auto_axes
+from jaxops._base.types import Real, Tree
 from jaxops._math.moments import Standardizer
 from jaxops._math.partial_moments import Devices, measure_part
 from jaxops._norms import Layout, constant_axes, pull_norm, scaled_and_shifted, wide_parameters

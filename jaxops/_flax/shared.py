@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.checks import as_int, is_floating, shape_of
-from jaxops._core.plain import is_plain
-from jaxops._core.types import Function, Input
+from jaxops._base.checks import as_int, is_floating, shape_of
+from jaxops._base.plain import is_plain
+from jaxops._base.types import Function, Input
 from jaxops._stochastic import as_switch, needs_key, rrelu
 
 KeySource = Callable[[], Array]

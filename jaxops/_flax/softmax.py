@@ -11,11 +11,11 @@ from jax import Array
 
 from jaxops import nn
 from jaxops._activations.softmax import broadcast_to_mask, check_logits
-from jaxops._core.arrays import keep_weak, only_where, row_peak, row_sum, with_rank
-from jaxops._core.compiling import always_jit, operator_scope
-from jaxops._core.plain import is_plain
-from jaxops._core.slopes import with_slope
-from jaxops._core.types import Axes, Input
+from jaxops._base.arrays import keep_weak, only_where, row_peak, row_sum, with_rank
+from jaxops._base.compiling import always_jit, operator_scope
+from jaxops._base.plain import is_plain
+from jaxops._base.slopes import with_slope
+from jaxops._base.types import Axes, Input
 
 
 def _bound(z: Array) -> float:

@@ -6,7 +6,7 @@ import pkgutil
 import sys
 from types import ModuleType
 
-from jaxops._core.types import Tree
+from jaxops._base.types import Tree
 
 
 class StandIn(abc.ABC):  # noqa: B024

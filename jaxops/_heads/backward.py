@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.arrays import summed_like, with_rank
-from jaxops._core.chunks import Chunk, Grouping, map_along, walk_chunks
-from jaxops._core.dispatch import Dispatched
-from jaxops._core.trees import flatten, per_leaf, sum_of_present
-from jaxops._core.types import Tree
+from jaxops._base.arrays import summed_like, with_rank
+from jaxops._base.chunks import Chunk, Grouping, map_along, walk_chunks
+from jaxops._base.dispatch import Dispatched
+from jaxops._base.trees import flatten, per_leaf, sum_of_present
+from jaxops._base.types import Tree
 from jaxops._heads.linear import Head, Products, sum_of_groups
 from jaxops._heads.objective import Given, Objective, is_per_token
 from jaxops._heads.options import Options

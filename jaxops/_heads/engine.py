@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, mapped_axis_first, with_rank
-from jaxops._core.autodiff import apply_rule
-from jaxops._core.logs import logger
-from jaxops._core.opaque import batched_by
-from jaxops._core.plain import is_plain
-from jaxops._core.sharding import unsharded_along, vary_together, visible_devices
-from jaxops._core.trees import any_leaf, flatten
-from jaxops._core.types import Tree
+from jaxops._base.arrays import cast, mapped_axis_first, with_rank
+from jaxops._base.autodiff import apply_rule
+from jaxops._base.logs import logger
+from jaxops._base.opaque import batched_by
+from jaxops._base.plain import is_plain
+from jaxops._base.sharding import unsharded_along, vary_together, visible_devices
+from jaxops._base.trees import any_leaf, flatten
+from jaxops._base.types import Tree
 from jaxops._heads.backward import sweep_classes
 from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import Head, Products

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxops._core.arrays import cast, rounded_to, widened, working_dtype
-from jaxops._core.dispatch import Dispatched
-from jaxops._core.settings import setting
-from jaxops._core.types import Axes, Tree
+from jaxops._base.arrays import cast, rounded_to, widened, working_dtype
+from jaxops._base.dispatch import Dispatched
+from jaxops._base.settings import setting
+from jaxops._base.types import Axes, Tree
 
 # In a head below both sizes, rounding the logits' gradient would save little and cost accuracy.
 _LEAST_ROUNDED_CLASSES, _LEAST_ROUNDED_HIDDEN = 4096, 512

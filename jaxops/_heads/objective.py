@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple
 import jax
 from jax import Array
 
-from jaxops._core.trees import all_present, any_leaf, sum_of_present
-from jaxops._core.types import Shape, Tree
+from jaxops._base.trees import all_present, any_leaf, sum_of_present
+from jaxops._base.types import Shape, Tree
 from jaxops._math.classes import Classes
 from jaxops._math.logits import Logits
 from jaxops._math.products import zero_absorbs_nan

@@ -10,8 +10,8 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from jaxops._core.arrays import cast, working_dtype
-from jaxops._core.checks import (
+from jaxops._base.arrays import cast, working_dtype
+from jaxops._base.checks import (
     as_bool,
     as_dtype,
     as_int,
@@ -21,8 +21,8 @@ from jaxops._core.checks import (
     check_per_class,
     shape_of,
 )
-from jaxops._core.sharding import explicit_shards
-from jaxops._core.types import Input, Shape, Tree
+from jaxops._base.sharding import explicit_shards
+from jaxops._base.types import Input, Shape, Tree
 from jaxops._heads.linear import Head, Products
 from jaxops._math.classes import Classes
 

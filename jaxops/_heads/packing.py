@@ -16,10 +16,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arrays import with_rank
-from jaxops._core.chunks import Chunk, Grouping, walk_chunks
-from jaxops._core.sharding import automatic_axis_sizes
-from jaxops._core.types import Shape, Tree
+from jaxops._base.arrays import with_rank
+from jaxops._base.chunks import Chunk, Grouping, walk_chunks
+from jaxops._base.sharding import automatic_axis_sizes
+from jaxops._base.types import Shape, Tree
 from jaxops._heads.linear import Head
 from jaxops._heads.objective import Given, is_per_token
 from jaxops._heads.options import Options

@@ -15,7 +15,7 @@ from typing import Literal
 
 import numpy as np
 
-from jaxops._core.trees import any_leaf
+from jaxops._base.trees import any_leaf
 from jaxops._heads.linear import Head
 from jaxops._heads.objective import Given, Objective
 from jaxops._heads.options import Options

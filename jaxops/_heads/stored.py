@@ -3,10 +3,10 @@
 import numpy as np
 from jax import Array
 
-from jaxops._core.arrays import cast, summed_like
-from jaxops._core.chunks import Chunk, Grouping, walk_chunks
-from jaxops._core.dispatch import Dispatched
-from jaxops._core.types import Tree
+from jaxops._base.arrays import cast, summed_like
+from jaxops._base.chunks import Chunk, Grouping, walk_chunks
+from jaxops._base.dispatch import Dispatched
+from jaxops._base.types import Tree
 from jaxops._heads.linear import Head, Products, first_classes, sum_of_groups
 from jaxops._heads.options import Options
 from jaxops._heads.packing import rows_per_step

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.arrays import cast, working_dtype
-from jaxops._core.checks import (
+from jaxops._base.arrays import cast, working_dtype
+from jaxops._base.checks import (
     ANYTHING,
     FINITE,
     UNIT_INTERVAL,
@@ -16,8 +16,8 @@ from jaxops._core.checks import (
     nan_unless,
     shape_of,
 )
-from jaxops._core.elementwise import Declared, elementwise
-from jaxops._core.types import Input, Shape
+from jaxops._base.elementwise import Declared, elementwise
+from jaxops._base.types import Input, Shape
 from jaxops._losses.samples import Samples, weigh_samples
 from jaxops._losses.scalars import check_scalars, harmless_if_unused
 from jaxops._losses.shell import Loss

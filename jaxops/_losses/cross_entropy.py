@@ -2,8 +2,8 @@
 
 from jax import Array
 
-from jaxops._core.checks import as_array, as_axis, as_real, is_floating, shape_of
-from jaxops._core.types import Input, Shape
+from jaxops._base.checks import as_array, as_axis, as_real, is_floating, shape_of
+from jaxops._base.types import Input, Shape
 from jaxops._losses.logits import CrossEntropy
 from jaxops._losses.on_logits import OnLogits
 from jaxops._losses.scalars import check_scalars

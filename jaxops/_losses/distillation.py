@@ -7,7 +7,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from jaxops._core.checks import (
+from jaxops._base.checks import (
     UNIT_INTERVAL,
     as_axis,
     as_real,
@@ -15,7 +15,7 @@ from jaxops._core.checks import (
     concrete,
     shape_of,
 )
-from jaxops._core.types import Input, Shape, Tree
+from jaxops._base.types import Input, Shape, Tree
 from jaxops._heads.objective import Given, Summary
 from jaxops._heads.options import LowRank, Optimize, check_heads
 from jaxops._losses.divergence import Divergence

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.arrays import polynomial
-from jaxops._core.types import Shape, Tree
+from jaxops._base.arrays import polynomial
+from jaxops._base.types import Shape, Tree
 from jaxops._heads.objective import Given, Summary
 from jaxops._losses.samples import Samples
 from jaxops._losses.shell import RowLoss

@@ -7,8 +7,8 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from jaxops._core.checks import as_array, as_bool
-from jaxops._core.types import Input
+from jaxops._base.checks import as_array, as_bool
+from jaxops._base.types import Input
 from jaxops._heads.options import LowRank, Optimize
 from jaxops._losses.logits import CrossEntropy, TokenStats
 from jaxops._losses.on_heads import HeadKeywords, head_loss

@@ -20,11 +20,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.arrays import cast, only_where
-from jaxops._core.checks import ANYTHING, is_floating, nan_unless
-from jaxops._core.elementwise import Declared, elementwise
-from jaxops._core.trees import sum_of_present
-from jaxops._core.types import Shape, Tree
+from jaxops._base.arrays import cast, only_where
+from jaxops._base.checks import ANYTHING, is_floating, nan_unless
+from jaxops._base.elementwise import Declared, elementwise
+from jaxops._base.trees import sum_of_present
+from jaxops._base.types import Shape, Tree
 from jaxops._heads.objective import Given, Summary
 from jaxops._losses.samples import Samples
 from jaxops._losses.shell import RowLoss

@@ -5,10 +5,10 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, working_dtype
-from jaxops._core.autodiff import apply_rule
-from jaxops._core.checks import as_axis, as_bool, as_real, nan_unless, shape_of
-from jaxops._core.types import Input, Real, Tree
+from jaxops._base.arrays import cast, working_dtype
+from jaxops._base.autodiff import apply_rule
+from jaxops._base.checks import as_axis, as_bool, as_real, nan_unless, shape_of
+from jaxops._base.types import Input, Real, Tree
 from jaxops._losses.samples import Samples
 from jaxops._losses.shell import Loss
 from jaxops._losses.targets import (

@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._core.arrays import cast
-from jaxops._core.checks import as_array, as_mask, as_real, is_floating, nan_unless, shape_of
-from jaxops._core.trees import all_present
-from jaxops._core.types import Input, Shape, Tree
+from jaxops._base.arrays import cast
+from jaxops._base.checks import as_array, as_mask, as_real, is_floating, nan_unless, shape_of
+from jaxops._base.trees import all_present
+from jaxops._base.types import Input, Shape, Tree
 from jaxops._heads.engine import fused
 from jaxops._heads.linear import Head, projected
 from jaxops._heads.options import LowRank, Optimize, Options, check_heads, check_vector

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import cast
-from jaxops._core.autodiff import apply_rule
-from jaxops._core.plain import is_plain
-from jaxops._core.trees import any_leaf
-from jaxops._core.types import Tree
+from jaxops._base.arrays import cast
+from jaxops._base.autodiff import apply_rule
+from jaxops._base.plain import is_plain
+from jaxops._base.trees import any_leaf
+from jaxops._base.types import Tree
 from jaxops._heads.objective import Given
 from jaxops._losses.samples import Samples
 from jaxops._losses.shell import Loss, RowLoss

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, leveller, row_peak, with_rank
-from jaxops._core.checks import is_floating, nan_unless
-from jaxops._core.types import Shape, Tree
+from jaxops._base.arrays import cast, leveller, row_peak, with_rank
+from jaxops._base.checks import is_floating, nan_unless
+from jaxops._base.types import Shape, Tree
 from jaxops._losses.targets import LEAST_NET_WEIGHT, Reduction, Targets
 from jaxops._math.classes import Classes
 from jaxops._math.products import cleared

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.arrays import cast, with_rank
-from jaxops._core.checks import (
+from jaxops._base.arrays import cast, with_rank
+from jaxops._base.checks import (
     NONNEGATIVE,
     POSITIVE,
     UNIT_INTERVAL,
@@ -17,7 +17,7 @@ from jaxops._core.checks import (
     check_broadcasts_to,
     nan_unless,
 )
-from jaxops._core.types import Input, Real, Shape
+from jaxops._base.types import Input, Real, Shape
 from jaxops._math.products import cleared
 
 # Each option's domain, and the value that turns it off.

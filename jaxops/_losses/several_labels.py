@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.trees import sum_of_present
-from jaxops._core.types import Tree
+from jaxops._base.trees import sum_of_present
+from jaxops._base.types import Tree
 from jaxops._heads.objective import Given, Summary
 from jaxops._losses.logits import CrossEntropy, Terms, TokenStats
 from jaxops._math.logits import Logits

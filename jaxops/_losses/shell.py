@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.arrays import working_dtype
-from jaxops._core.compiling import always_jit, operator_scope
-from jaxops._core.sharding import with_auto_axes
-from jaxops._core.types import Shape, Tree
+from jaxops._base.arrays import working_dtype
+from jaxops._base.compiling import always_jit, operator_scope
+from jaxops._base.sharding import with_auto_axes
+from jaxops._base.types import Shape, Tree
 from jaxops._heads.objective import Given, Objective
 from jaxops._losses.samples import Samples, weigh_rows
 from jaxops._losses.scalars import for_counted_samples, in_dtype

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core.checks import (
+from jaxops._base.checks import (
     as_array,
     as_mask,
     as_real,
@@ -17,7 +17,7 @@ from jaxops._core.checks import (
     concrete,
     is_floating,
 )
-from jaxops._core.types import AnyArray, Input, Real, Shape, Tree
+from jaxops._base.types import AnyArray, Input, Real, Shape, Tree
 
 Reduction = Literal["mean", "sum", "none"]
 LEAST_NET_WEIGHT = 1e-3  # As a share of the sum of the weights' sizes.

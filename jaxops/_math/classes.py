@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, row_peak, row_sum
-from jaxops._core.dispatch import Dispatched
-from jaxops._core.sharding import vary_like
-from jaxops._core.types import Axes, Function, Shape
+from jaxops._base.arrays import cast, row_peak, row_sum
+from jaxops._base.dispatch import Dispatched
+from jaxops._base.sharding import vary_like
+from jaxops._base.types import Axes, Function, Shape
 
 
 @Dispatched

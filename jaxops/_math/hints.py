@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.slopes import with_slope
+from jaxops._base.slopes import with_slope
 
 
 @with_slope(jnp.ones_like)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.arrays import at_most, polynomial
-from jaxops._core.plain import is_plain
-from jaxops._core.slopes import with_slope
+from jaxops._base.arrays import at_most, polynomial
+from jaxops._base.plain import is_plain
+from jaxops._base.slopes import with_slope
 from jaxops._math.logistic import Logistic
 
 _TANH_RISING = (0.0031617742, 0.0028321524, 0.13198228, 0.027921334)

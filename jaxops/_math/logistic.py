@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.dispatch import Dispatched
+from jaxops._base.dispatch import Dispatched
 from jaxops._math.products import zero_absorbs_inf
 from jaxops._math.special import decay
 

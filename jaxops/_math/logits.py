@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, widened, working_dtype
+from jaxops._base.arrays import cast, widened, working_dtype
 from jaxops._math import hyperbolic
 from jaxops._math.classes import Classes
 from jaxops._math.hints import stored

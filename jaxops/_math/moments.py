@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arrays import at_least, cast, leveller, row_peak, row_sum
-from jaxops._core.dispatch import Dispatched
-from jaxops._core.types import Axes, Function, Tree
+from jaxops._base.arrays import at_least, cast, leveller, row_peak, row_sum
+from jaxops._base.dispatch import Dispatched
+from jaxops._base.types import Axes, Function, Tree
 
 
 @Dispatched

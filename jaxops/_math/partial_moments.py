@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, row_sum
-from jaxops._core.dispatch import Dispatched
-from jaxops._core.types import Axes, Function, Tree
+from jaxops._base.arrays import cast, row_sum
+from jaxops._base.dispatch import Dispatched
+from jaxops._base.types import Axes, Function, Tree
 from jaxops._math.moments import Span, Standardizer, measure_rows
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arrays import slope_only
-from jaxops._core.types import Tree
+from jaxops._base.arrays import slope_only
+from jaxops._base.types import Tree
 from jaxops._math.hints import stored
 from jaxops._math.logits import Logits
 from jaxops._math.products import underflow_absorbs_inf

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxops._core.arrays import cast
-from jaxops._core.dispatch import Dispatched
-from jaxops._core.indices import fits_iotas, flat_indices
-from jaxops._core.settings import setting
-from jaxops._core.sharding import sharded_as
-from jaxops._core.types import Shape, Tree
+from jaxops._base.arrays import cast
+from jaxops._base.dispatch import Dispatched
+from jaxops._base.indices import fits_iotas, flat_indices
+from jaxops._base.settings import setting
+from jaxops._base.sharding import sharded_as
+from jaxops._base.types import Shape, Tree
 
 Generator = Literal["jax", "fast"]
 GENERATORS = ("jax", "fast")

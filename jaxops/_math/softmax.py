@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.arrays import (
+from jaxops._base.arrays import (
     at_least,
     cast,
     only_where,
@@ -19,10 +19,10 @@ from jaxops._core.arrays import (
     slope_only,
     widened,
 )
-from jaxops._core.dispatch import Dispatched
-from jaxops._core.plain import is_plain
-from jaxops._core.slopes import with_slope
-from jaxops._core.types import Axes
+from jaxops._base.dispatch import Dispatched
+from jaxops._base.plain import is_plain
+from jaxops._base.slopes import with_slope
+from jaxops._base.types import Axes
 from jaxops._math.classes import Classes
 from jaxops._math.products import underflow_absorbs_inf
 from jaxops._math.special import exp_nonpositive, expm1_nonpositive

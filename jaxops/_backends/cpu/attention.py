@@ -8,8 +8,8 @@ import jax
 from jaxops._attention.operands import Operands
 from jaxops._attention.rule import attention_backward, attention_forward
 from jaxops._attention.tiles import even_part
-from jaxops._core.sharding import visible_devices
-from jaxops._core.types import Function, Shape, Tree
+from jaxops._base.sharding import visible_devices
+from jaxops._base.types import Function, Shape, Tree
 
 _EDGE = 512
 _SCORES_PER_TILE = 2**18

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 from jax import Array
 
-from jaxops._core.arrays import polynomial
-from jaxops._core.dispatch import Dispatched
-from jaxops._core.types import Function
+from jaxops._base.arrays import polynomial
+from jaxops._base.dispatch import Dispatched
+from jaxops._base.types import Function
 from jaxops._math.special import exp_nonpositive, log1p_unit_interval, split_exp
 
 _LOG1P = (

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.elementwise import marked
+from jaxops._base.elementwise import marked
 from jaxops._math.hints import stored
 
 

@@ -5,7 +5,7 @@ import math
 from jax import Array
 
 from jaxops._backends.cpu.exponentials import float32_variant
-from jaxops._core.arrays import polynomial
+from jaxops._base.arrays import polynomial
 from jaxops._math.gelus import cubic_decay
 from jaxops._math.special import nearest_power_of_two
 

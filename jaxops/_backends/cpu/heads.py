@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxops._core.arrays import bits_of, cast
-from jaxops._core.checks import is_floating
-from jaxops._core.chunks import Chunk, put_part, take_part, walk_chunks
-from jaxops._core.opaque import batched_by
-from jaxops._core.primitives import Dims
-from jaxops._core.sharding import visible_devices
-from jaxops._core.types import Axes, Function, Tree
+from jaxops._base.arrays import bits_of, cast
+from jaxops._base.checks import is_floating
+from jaxops._base.chunks import Chunk, put_part, take_part, walk_chunks
+from jaxops._base.opaque import batched_by
+from jaxops._base.primitives import Dims
+from jaxops._base.sharding import visible_devices
+from jaxops._base.types import Axes, Function, Tree
 from jaxops._heads.backward import sweep_classes
 from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import add_outer_products, product

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._backends.cpu.exponentials import float32_variant
-from jaxops._core.arrays import at_least, at_most, polynomial
+from jaxops._base.arrays import at_least, at_most, polynomial
 from jaxops._math.hyperbolic import tanh_shrink
 
 _SHRINK_NUMERATOR = (8.1268416e-07, 0.000316055, 0.022538463, 0.33333334)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.arrays import cast, leveller
-from jaxops._core.types import Axes
+from jaxops._base.arrays import cast, leveller
+from jaxops._base.types import Axes
 from jaxops._math.moments import Span, Standardizer, measure_rows, standardized_sum, weighted_sum
 from jaxops._math.partial_moments import measure_part
 

@@ -13,9 +13,9 @@ from jax.extend.random import define_prng_impl
 from jax.typing import DTypeLike
 
 from jaxops._backends.cpu.fusion import computed_once
-from jaxops._core import compat
-from jaxops._core.indices import flat_indices
-from jaxops._core.types import Shape, Tree
+from jaxops._base import compat
+from jaxops._base.indices import flat_indices
+from jaxops._base.types import Shape, Tree
 from jaxops._math.random import draws_in_parts, successes, threefry, uniform_draws
 
 

@@ -5,8 +5,8 @@ from jax import Array, lax
 
 from jaxops._activations.softmax import keeps_result, softmax_backward, softmax_forward
 from jaxops._backends.cpu.fusion import computed_once, in_one_loop
-from jaxops._core.arrays import row_sum
-from jaxops._core.types import Axes, Shape
+from jaxops._base.arrays import row_sum
+from jaxops._base.types import Axes, Shape
 from jaxops._math.classes import class_indices
 from jaxops._math.softmax import (
     Denominator,

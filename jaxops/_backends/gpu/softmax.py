@@ -17,7 +17,7 @@ from jaxops._activations.softmax import (
     softmax_backward,
     softmax_forward,
 )
-from jaxops._core.arrays import (
+from jaxops._base.arrays import (
     at_least,
     at_most,
     cast,
@@ -25,7 +25,7 @@ from jaxops._core.arrays import (
     row_peak,
     row_sum,
 )
-from jaxops._core.types import Axes
+from jaxops._base.types import Axes
 from jaxops._math.softmax import Denominator, Normalizer, existing, exponentials, softmax_value
 
 _LONGEST_ROW = 16384

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
-from jaxops._core.arrays import mapped_axis_first
-from jaxops._core.dispatch import Dispatched
-from jaxops._core.opaque import Call
-from jaxops._core.primitives import Dims
-from jaxops._core.types import Function
+from jaxops._base.arrays import mapped_axis_first
+from jaxops._base.dispatch import Dispatched
+from jaxops._base.opaque import Call
+from jaxops._base.primitives import Dims
+from jaxops._base.types import Function
 
 
 class _WithSlope(Dispatched):

@@ -14,11 +14,11 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad, mlir
 from jax.tree_util import PyTreeDef
 
-from jaxops._core.plain import is_plain
-from jaxops._core.primitives import Dims, call_primitive, jvp_where_live, transposed
-from jaxops._core.settings import Settings, current_settings, restored
-from jaxops._core.trees import replace
-from jaxops._core.types import Function, Tree
+from jaxops._base.plain import is_plain
+from jaxops._base.primitives import Dims, call_primitive, jvp_where_live, transposed
+from jaxops._base.settings import Settings, current_settings, restored
+from jaxops._base.trees import replace
+from jaxops._base.types import Function, Tree
 
 _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", "tpu": "tpu"}
 

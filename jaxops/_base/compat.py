@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.extend.core.primitives import convert_element_type_p
 from jax.interpreters import batching
 
-from jaxops._core.types import Aval, Function, Tree
+from jaxops._base.types import Aval, Function, Tree
 
 reshard: Function = getattr(jax, "reshard", None) or jax.sharding.reshard
 enable_x64: Function = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64

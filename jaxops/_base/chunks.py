@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.dispatch import Dispatched
-from jaxops._core.sharding import vary_like
-from jaxops._core.types import Function, Shape, Tree
+from jaxops._base.dispatch import Dispatched
+from jaxops._base.sharding import vary_like
+from jaxops._base.types import Function, Shape, Tree
 
 Carry = TypeVar("Carry")
 _TILE = 128  # Chunks stay multiples of it, or an accelerator would copy the array to slice it.

@@ -15,17 +15,17 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
-from jaxops._core import compat
-from jaxops._core.arrays import cast, with_rank
-from jaxops._core.checks import is_floating
-from jaxops._core.compiling import is_jit_disabled
-from jaxops._core.opaque import in_one_step
-from jaxops._core.plain import is_plain
-from jaxops._core.primitives import Dims, call_primitive, jvp_where_live, transposed
-from jaxops._core.settings import with_current_settings
-from jaxops._core.sharding import vary_together, without_reduced_axes
-from jaxops._core.trees import flatten, per_leaf, replace
-from jaxops._core.types import Aval, Function, Tree
+from jaxops._base import compat
+from jaxops._base.arrays import cast, with_rank
+from jaxops._base.checks import is_floating
+from jaxops._base.compiling import is_jit_disabled
+from jaxops._base.opaque import in_one_step
+from jaxops._base.plain import is_plain
+from jaxops._base.primitives import Dims, call_primitive, jvp_where_live, transposed
+from jaxops._base.settings import with_current_settings
+from jaxops._base.sharding import vary_together, without_reduced_axes
+from jaxops._base.trees import flatten, per_leaf, replace
+from jaxops._base.types import Aval, Function, Tree
 
 Forward = Callable[..., tuple[Tree, Tree]]
 Backward = Callable[[Tree, Tree, Tree], Tree]

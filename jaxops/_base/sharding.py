@@ -7,8 +7,8 @@ import jax
 from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxops._core import compat
-from jaxops._core.types import Function, Shape, Tree
+from jaxops._base import compat
+from jaxops._base.types import Function, Shape, Tree
 
 
 def explicit_sharding(x: Array, axes: Sequence[int | None]) -> NamedSharding | None:

@@ -6,9 +6,9 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
-from jaxops._core import compat
-from jaxops._core.plain import is_plain, plain_mode
-from jaxops._core.types import Function
+from jaxops._base import compat
+from jaxops._base.plain import is_plain, plain_mode
+from jaxops._base.types import Function
 
 Settings = tuple[Hashable, ...]
 _Arguments = ParamSpec("_Arguments")

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from catalog.residuals import saved_bytes
-from jaxops._core.autodiff import apply_rule
+from jaxops._base.autodiff import apply_rule
 
 X = np.float32([1, 2, 3])
 

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 
-from jaxops._core.checks import is_floating
-from jaxops._core.trees import flatten, replace
-from jaxops._core.types import Function, Tree
+from jaxops._base.checks import is_floating
+from jaxops._base.trees import flatten, replace
+from jaxops._base.types import Function, Tree
 
 _JET = "jax.experimental.jet"
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import jax
 
-from jaxops._core.types import Function, Tree
+from jaxops._base.types import Function, Tree
 
 _Item = TypeVar("_Item")
 

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._core import compat
-from jaxops._core.plain import is_plain
-from jaxops._core.types import Axes
+from jaxops._base import compat
+from jaxops._base.plain import is_plain
+from jaxops._base.types import Axes
 
 
 def working_dtype(*dtypes: DTypeLike) -> np.dtype:

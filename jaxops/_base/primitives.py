@@ -8,10 +8,10 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from jaxops._core import compat
-from jaxops._core.compiling import always_jit
-from jaxops._core.trees import replace
-from jaxops._core.types import Aval, Function, Tree
+from jaxops._base import compat
+from jaxops._base.compiling import always_jit
+from jaxops._base.trees import replace
+from jaxops._base.types import Aval, Function, Tree
 
 Dims = tuple[int | None, ...]  # The axis of each operand that `vmap` maps.
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.types import Shape
+from jaxops._base.types import Shape
 
 
 def fits_iotas(shape: Shape) -> bool:

@@ -23,7 +23,7 @@ LAYERS = [
     OPERATORS,
     {"_heads"},
     {"_math"},
-    {"_core"},
+    {"_base"},
 ]
 
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from jaxops._core.chunks import Grouping, walk_chunks
+from jaxops._base.chunks import Grouping, walk_chunks
 from tests.compiling import quick_jit
 
 

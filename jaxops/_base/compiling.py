@@ -9,9 +9,9 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxops._core import taylor
-from jaxops._core.plain import is_plain
-from jaxops._core.settings import setting
+from jaxops._base import taylor
+from jaxops._base.plain import is_plain
+from jaxops._base.settings import setting
 
 _Result = TypeVar("_Result")
 

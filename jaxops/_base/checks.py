@@ -14,7 +14,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._core.types import Axes, Shape
+from jaxops._base.types import Axes, Shape
 
 
 class Domain(NamedTuple):

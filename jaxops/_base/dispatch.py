@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Literal
 
-from jaxops._core.opaque import Opaque
-from jaxops._core.types import Function
+from jaxops._base.opaque import Opaque
+from jaxops._base.types import Function
 
 Platform = Literal["cpu", "gpu", "tpu"]
 
