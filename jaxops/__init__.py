@@ -5,6 +5,7 @@ The Flax modules are in `jaxops.nnx` and `jaxops.linen`; `jaxops.nn` stands in f
 
 import importlib as _importlib
 import os as _os
+import sys as _sys
 
 from jaxops import nn
 from jaxops._activations.gated import geglu, glu, swiglu
@@ -30,17 +31,19 @@ from jaxops._activations.smooth import (
 )
 from jaxops._activations.softmax import log_softmax, softmax
 from jaxops._attention.function import dot_product_attention
-from jaxops._base.plain import plain
+from jaxops._base.settings import plain
 from jaxops._embedding import embed
 from jaxops._losses.binary import binary_cross_entropy_with_logits
-from jaxops._losses.cross_entropy import cross_entropy
+from jaxops._losses.cross_entropy import TokenStats, cross_entropy
 from jaxops._losses.distillation import distillation_loss, linear_distillation_loss
 from jaxops._losses.linear_cross_entropy import linear_cross_entropy
 from jaxops._losses.linear_log_probs import linear_log_probs
-from jaxops._losses.logits import TokenStats
 from jaxops._losses.nll import nll_loss
 from jaxops._norms import group_norm, layer_norm, rms_norm
 from jaxops._stochastic import alpha_dropout, dropout, rrelu
+
+# Stored pickles look for `TokenStats` under this name.
+_sys.modules["jaxops._losses.logits"] = _sys.modules["jaxops._losses.cross_entropy"]
 
 if _os.environ.get("JAXOPS_VARIANTS") != "0":  # The variants only add speed.
     _importlib.import_module("jaxops._backends")

@@ -10,8 +10,7 @@ from jaxops._base.arrays import cast, working_dtype
 from jaxops._base.autodiff import apply_rule
 from jaxops._base.checks import as_array, as_dtype, as_real, concrete, shape_of
 from jaxops._base.compiling import always_jit, operator_scope
-from jaxops._base.opaque import batched_by
-from jaxops._base.primitives import Dims
+from jaxops._base.opaque import Dims, batched_by
 from jaxops._base.sharding import explicit_names, joint_spec, vary_like, with_auto_axes
 from jaxops._base.types import Aval, Input, Tree
 

@@ -21,8 +21,7 @@ from jaxops._base.checks import (
     shape_of,
 )
 from jaxops._base.compiling import always_jit, operator_scope
-from jaxops._base.opaque import batched_by
-from jaxops._base.primitives import Dims
+from jaxops._base.opaque import Dims, batched_by
 from jaxops._base.sharding import with_auto_axes
 from jaxops._base.types import Axes, Input, Real, Shape, Tree
 from jaxops._math.moments import Span, Standardizer, measure_rows, standardized_sum

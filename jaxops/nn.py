@@ -21,7 +21,7 @@ from jaxops._activations import softmax as _softmax
 from jaxops._attention.stand_in import attention_or_none as _attention_or_none
 from jaxops._base.checks import as_array as _as_array
 from jaxops._base.elementwise import defaults_compiled_in as _defaults_compiled_in
-from jaxops._base.plain import is_plain as _is_plain
+from jaxops._base.settings import is_plain as _is_plain
 from jaxops._base.types import Input as _Input
 
 _Arguments = _typing.ParamSpec("_Arguments")

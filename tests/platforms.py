@@ -7,7 +7,7 @@ import jax
 import pytest
 from jax import export
 
-from jaxops._base.dispatch import Dispatched
+from jaxops._base.opaque import Dispatched
 
 PLATFORMS = ("cpu", "gpu", "tpu", "plain")
 cpu_only = pytest.mark.skipif(

@@ -28,7 +28,7 @@ SECTIONS = {
     "_losses": "Losses",
     "_embedding": "Embedding",
     "_attention": "Attention",
-    "plain": "Other tools",
+    "settings": "Other tools",
 }
 INTRODUCTION = """# API reference
 

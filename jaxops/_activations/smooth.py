@@ -7,8 +7,8 @@ from jaxops._base.arrays import at_least, at_most
 from jaxops._base.checks import FINITE, NONZERO, NUMBER, as_bool
 from jaxops._base.elementwise import Declared, Elementwise, defaults_compiled_in, elementwise
 from jaxops._base.types import Input
-from jaxops._math import gelus, hyperbolic
-from jaxops._math.logistic import Logistic, Swish
+from jaxops._math import gelus
+from jaxops._math.logistic import Logistic, Swish, accurate_tanh, tanh_slope, x_minus_tanh
 from jaxops._math.products import underflow_absorbs_inf
 from jaxops._math.special import decay, log1p_unit_interval
 
@@ -104,7 +104,7 @@ def log_sigmoid(x: Input) -> Array:
 
 @elementwise()
 def _tanh(x: Array) -> Declared:
-    return hyperbolic.tanh(x), (hyperbolic.tanh_slope(x),)
+    return accurate_tanh(x), (tanh_slope(x),)
 
 
 def tanh(x: Input) -> Array:
@@ -258,7 +258,7 @@ def soft_sign(x: Input) -> Array:
 
 @elementwise()
 def _tanh_shrink(x: Array) -> Declared:
-    return hyperbolic.tanh_shrink(x), (jnp.square(hyperbolic.tanh(x)),)
+    return x_minus_tanh(x), (jnp.square(accurate_tanh(x)),)
 
 
 def tanh_shrink(x: Input) -> Array:

@@ -16,10 +16,10 @@ from jaxops._base.arrays import (
 from jaxops._base.autodiff import apply_rule
 from jaxops._base.checks import as_array, as_axes, as_mask, as_real, check_broadcasts_to, shape_of
 from jaxops._base.compiling import always_jit, operator_scope
-from jaxops._base.dispatch import Dispatched
+from jaxops._base.opaque import Dispatched
 from jaxops._base.types import AnyArray, Axes, Input, Real, Tree
 from jaxops._math.classes import Classes
-from jaxops._math.softmax import (
+from jaxops._math.denominators import (
     Denominator,
     Normalizer,
     cotangent_sum,

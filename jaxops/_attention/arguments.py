@@ -32,9 +32,8 @@ from jaxops._base.checks import (
     nan_unless,
     shape_of,
 )
-from jaxops._base.indices import flat_indices
 from jaxops._base.types import AnyArray, Input, Shape, Tree
-from jaxops._math.random import bernoulli, draws_in_parts
+from jaxops._math.random import bernoulli, draws_in_parts, flat_indices
 from jaxops._stochastic import needs_key, python_keep, rate_and_keep
 
 Implementation = Literal["xla", "cudnn"] | None

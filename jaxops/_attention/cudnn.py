@@ -13,11 +13,11 @@ from jax import Array
 
 from jaxops._attention import kernels, passes
 from jaxops._attention.arguments import Statics
+from jaxops._attention.attend import attention_forward
 from jaxops._attention.operands import CudnnCall, Inputs, Method, Operands, Rules
-from jaxops._attention.rule import attention_forward
 from jaxops._base.checks import check_option
-from jaxops._base.logs import logger
-from jaxops._base.plain import is_plain
+from jaxops._base.compiling import logger
+from jaxops._base.settings import is_plain
 from jaxops._base.types import Tree
 
 _MOST_KEYS_FOR_OUR_MASK = 4096

@@ -14,8 +14,8 @@ from jaxops._attention.arguments import (
     as_operands,
     check_arguments,
 )
+from jaxops._attention.attend import attend
 from jaxops._attention.operands import Method, like_query
-from jaxops._attention.rule import attend
 from jaxops._base.compiling import always_jit, operator_scope
 from jaxops._base.sharding import with_auto_axes
 from jaxops._base.types import Input, Tree

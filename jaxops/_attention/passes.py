@@ -19,12 +19,12 @@ from jaxops._attention.operands import Attended, Inputs, Method, Operands
 from jaxops._attention.tiles import Tile, Walk
 from jaxops._base.arrays import at_least, cast, only_where, row_peak, row_sum
 from jaxops._base.checks import nan_unless
+from jaxops._base.opaque import stored
 from jaxops._base.sharding import vary_like
 from jaxops._base.trees import all_present
 from jaxops._base.types import Shape, Tree
-from jaxops._math.hints import stored
+from jaxops._math.denominators import centred
 from jaxops._math.logits import capped
-from jaxops._math.softmax import centred
 from jaxops._math.special import exp_nonpositive
 
 

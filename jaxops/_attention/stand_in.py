@@ -10,7 +10,7 @@ from jaxops._attention.function import attention
 from jaxops._attention.operands import numbers_along
 from jaxops._base.arrays import cast, with_rank, working_dtype
 from jaxops._base.compiling import always_jit
-from jaxops._base.plain import is_plain
+from jaxops._base.settings import is_plain
 from jaxops._base.sharding import also_split_as, explicit_names, vary_like, with_auto_axes
 from jaxops._base.types import Tree
 

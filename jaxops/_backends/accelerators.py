@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._attention.attend import attention_backward, attention_forward
 from jaxops._attention.operands import Method, Operands
-from jaxops._attention.rule import attention_backward, attention_forward
 from jaxops._base.arrays import cast, leveller, row_peak, row_sum
-from jaxops._base.logs import logger
+from jaxops._base.compiling import logger
 from jaxops._base.sharding import visible_devices
 from jaxops._base.types import Axes, Tree
 from jaxops._heads.backward import sweep_classes

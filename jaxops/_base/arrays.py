@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base import compat
-from jaxops._base.plain import is_plain
+from jaxops._base.settings import is_plain
 from jaxops._base.types import Axes
 
 

@@ -19,10 +19,8 @@ from jaxops._base import compat
 from jaxops._base.arrays import cast, with_rank
 from jaxops._base.checks import is_floating
 from jaxops._base.compiling import is_jit_disabled
-from jaxops._base.opaque import in_one_step
-from jaxops._base.plain import is_plain
-from jaxops._base.primitives import Dims, call_primitive, jvp_where_live, transposed
-from jaxops._base.settings import with_current_settings
+from jaxops._base.opaque import Dims, call_primitive, in_one_step, jvp_where_live, transposed
+from jaxops._base.settings import is_plain, with_current_settings
 from jaxops._base.sharding import vary_together, without_reduced_axes
 from jaxops._base.trees import flatten, per_leaf, replace
 from jaxops._base.types import Aval, Function, Tree

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._base.dispatch import Dispatched
+from jaxops._base.opaque import Dispatched
 from jaxops._base.sharding import vary_like
 from jaxops._base.types import Function, Shape, Tree
 

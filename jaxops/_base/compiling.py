@@ -1,8 +1,9 @@
-"""Compiles an operator into one named step."""
+"""Compiles an operator into one step, and shows it by name in profiles and logs."""
 
 import contextlib
 import functools
 import inspect
+import logging
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,10 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._base import taylor
-from jaxops._base.plain import is_plain
-from jaxops._base.settings import setting
+from jaxops._base.settings import is_plain, setting
 
 _Result = TypeVar("_Result")
+logger = logging.getLogger("jaxops")  # At level DEBUG, it tells which plan an operator took.
 
 
 def is_jit_disabled() -> bool:

@@ -20,8 +20,7 @@ from jaxops._base.arrays import cast, keep_weak, with_rank, working_dtype
 from jaxops._base.autodiff import apply_rule
 from jaxops._base.checks import Domain, as_parameter, as_real, is_floating, nan_unless, shape_of
 from jaxops._base.compiling import always_jit, operator_scope
-from jaxops._base.dispatch import Dispatched
-from jaxops._base.opaque import in_one_step
+from jaxops._base.opaque import Dispatched, in_one_step
 from jaxops._base.types import Input, Real, Shape, Tree
 
 

@@ -1,26 +1,59 @@
 """Makes a function one step, which JAX's transformations treat as a primitive.
 
 An opaque function takes pytrees of arrays by position and hashable options by keyword, and closes
-over no tracer. Subclasses replace its lowering, its derivative or its rule for `vmap`.
+over no tracer. `Dispatched` lets a platform replace its lowering, `with_slope` gives it a
+derivative, and `batched_by` a rule for `vmap`.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import jax
+import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, mlir
 from jax.tree_util import PyTreeDef
 
-from jaxops._base.plain import is_plain
-from jaxops._base.primitives import Dims, call_primitive, jvp_where_live, transposed
-from jaxops._base.settings import Settings, current_settings, restored
+from jaxops._base import compat
+from jaxops._base.arrays import mapped_axis_first
+from jaxops._base.compiling import always_jit
+from jaxops._base.settings import Settings, current_settings, is_plain, restored
 from jaxops._base.trees import replace
-from jaxops._base.types import Function, Tree
+from jaxops._base.types import Aval, Function, Tree
 
 _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", "tpu": "tpu"}
+Platform = Literal["cpu", "gpu", "tpu"]
+Dims = tuple[int | None, ...]  # The axis of each operand that `vmap` maps.
+
+
+def jvp_where_live(f: Function, primals: Sequence[Array], tangents: Sequence[Array]) -> Tree:
+    """Applies `jax.jvp` in the arguments whose tangents are not symbolic zeros."""
+    live = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    return jax.jvp(
+        lambda *xs: f(*replace(primals, live, xs)),
+        [primals[i] for i in live],
+        [tangents[i] for i in live],
+    )
+
+
+def transposed(linear: Function, types: Sequence[Aval]) -> Function:
+    """Transposes a linear function. Unlike `jax.linear_transpose`, it handles every `scan`."""
+    return jax.vjp(linear, *(ad.instantiate_zeros(ad.Zero(aval)) for aval in types))[1]
+
+
+def call_primitive(
+    name: str, evaluate: Callable[..., Sequence[Array]], batch: Function
+) -> Primitive:
+    """Makes a primitive that stands for `evaluate`, and that partial evaluation cannot split."""
+    primitive = Primitive(f"jaxops_{name}")
+    primitive.multiple_results = True
+    primitive.def_impl(lambda *xs, **kw: always_jit()(functools.partial(evaluate, **kw))(*xs))
+    mlir.register_lowering(primitive, mlir.lower_fun(evaluate, multiple_results=True))
+    compat.register_batcher(primitive, batch)
+    return primitive
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -161,3 +194,59 @@ ad.primitive_jvps[_opaque_p] = lambda *args, call, **_: call.function.jvp(call, 
 ad.primitive_transposes[_opaque_p] = _transpose
 for _lowering, _platform in _PLATFORMS.items():
     mlir.register_lowering(_opaque_p, functools.partial(_lower, _platform), _lowering)
+
+
+class Dispatched(Opaque):
+    """An opaque function that may have variants. Use the class as a decorator."""
+
+    def __init__(self, plain: Function) -> None:
+        super().__init__(plain)
+        self.variants: dict[str, Function] = {}
+
+    def variant(self, *platforms: Platform) -> Callable[[Function], Function]:
+        """Registers a function that these platforms run in the place of `self.plain`.
+
+        It takes the same arguments and returns the same results, up to rounding. It may call
+        `self.plain`, and is never differentiated.
+        """
+
+        def register(f: Function) -> Function:
+            self.variants.update(dict.fromkeys(platforms, f))
+            return f
+
+        return register
+
+    def replacement(self, platform: str, exporting: bool) -> Function | None:
+        return self.variants.get(platform)
+
+
+class _WithSlope(Dispatched):
+    def __init__(self, slope: Function, plain: Function) -> None:
+        super().__init__(plain)
+        self._slope = slope
+
+    def jvp(
+        self, call: Call, primals: Sequence[Array], tangents: Sequence[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        y, slope = call.bind(*primals), call.apply(self._slope, *primals)
+        return [y], [ad.instantiate_zeros(tangents[0]) * slope * jnp.ones_like(y)]
+
+    def batch(self, call: Call, leaves: Sequence[Array], dims: Dims) -> Array:
+        pairs = list(zip(leaves, dims, strict=True))
+        rank = max(jnp.ndim(x) + (dim is None) for x, dim in pairs)
+        return call.bind(*(mapped_axis_first(x, dim, rank) for x, dim in pairs))
+
+
+def with_slope(slope: Function) -> Callable[[Function], Dispatched]:
+    """Declares an elementwise, dispatched function whose derivative is `slope`.
+
+    That is the derivative in the first argument. The other arguments must be constant. A
+    `jax.custom_jvp` would not do, since `scan` drops such a rule after the first derivative.
+    """
+    return functools.partial(_WithSlope, slope)
+
+
+@with_slope(jnp.ones_like)
+def stored(x: Array) -> Array:
+    """Returns `x`, and says that storing it is cheaper than computing it again at each use."""
+    return x

@@ -1,4 +1,4 @@
-"""Carries JAX's settings from a call to the rules that JAX traces later, outside its `with`."""
+"""The switch `plain`, and JAX's settings, carried from a call to rules that JAX traces later."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
@@ -7,13 +7,11 @@ from typing import ParamSpec, TypeVar
 import jax
 
 from jaxops._base import compat
-from jaxops._base.plain import is_plain, plain_mode
 from jaxops._base.types import Function
 
 Settings = tuple[Hashable, ...]
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-
 _SETTERS: dict[str, Function] = {
     "jax_default_matmul_precision": jax.default_matmul_precision,
     "jax_default_prng_impl": jax.default_prng_impl,
@@ -21,6 +19,33 @@ _SETTERS: dict[str, Function] = {
     "jax_enable_x64": compat.enable_x64,
     "jax_threefry_partitionable": jax.threefry_partitionable,
 }
+plain_mode = jax.make_user_context(False)  # JAX keeps a trace for each of its values.
+
+
+def is_plain() -> bool:
+    return bool(plain_mode.value)
+
+
+@contextlib.contextmanager
+def plain() -> Iterator[None]:
+    """Traces jaxops as ordinary JAX code, for ONNX exporters, quantisers and Pallas.
+
+    The block must surround the tracing. `jit` never reuses a trace across its edge.
+
+    Inside it, a function has no primitive or gradient rule of ours. Its values keep their bounds.
+    Its gradients are JAX's own, so they may be less accurate in the tails, and summed in half
+    precision. Attention and the heads hold all their scores or logits, and
+    `implementation="cudnn"` raises.
+
+    A stand-in for `jax.nn` or Flax runs stock's code, unless it has an argument that stock lacks.
+
+    Example:
+        >>> with jaxops.plain():
+        ...     print("jaxops" in str(jax.make_jaxpr(jaxops.softplus)(1.0)))
+        False
+    """
+    with plain_mode(True):
+        yield
 
 
 def setting(name: str) -> Hashable:

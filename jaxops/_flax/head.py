@@ -13,9 +13,9 @@ from jaxops._base.checks import as_dtype, as_mask, as_real
 from jaxops._base.types import Input
 from jaxops._flax.shared import LOGIT_OPTIONS, fields
 from jaxops._heads.options import LowRank
+from jaxops._losses.cross_entropy import TokenStats
 from jaxops._losses.linear_cross_entropy import linear_cross_entropy
 from jaxops._losses.linear_log_probs import linear_log_probs
-from jaxops._losses.logits import TokenStats
 from jaxops._losses.targets import Reduction
 from jaxops._math.logits import capped
 

@@ -17,12 +17,10 @@ from jaxops._activations.rectifiers import DEFAULT_SLOPE, choose_slope, leaky_re
 from jaxops._activations.smooth import softplus
 from jaxops._base.checks import NONZERO, as_array, as_parameter
 from jaxops._base.compat import reshard
-from jaxops._base.plain import is_plain
+from jaxops._base.settings import is_plain
 from jaxops._base.types import Function, Input, Tree
 from jaxops._flax import compat, head, norms, shared
-from jaxops._flax.attention import attend_like, with_signature_of
-from jaxops._flax.embedding import look_up_like_flax
-from jaxops._flax.stand_ins import StandIn
+from jaxops._flax.stand_ins import StandIn, attend_like, look_up_like_flax, with_signature_of
 from jaxops._heads.options import Optimize
 from jaxops._losses.cross_entropy import cross_entropy
 from jaxops._losses.nll import nll_loss

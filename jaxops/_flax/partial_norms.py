@@ -13,8 +13,7 @@ from jaxops._base.compiling import always_jit, operator_scope
 from jaxops._base.opaque import in_one_step
 from jaxops._base.sharding import with_auto_axes
 from jaxops._base.types import Real, Tree
-from jaxops._math.moments import Standardizer
-from jaxops._math.partial_moments import Devices, measure_part
+from jaxops._math.moments import Devices, Standardizer, measure_part
 from jaxops._norms import Layout, constant_axes, pull_norm, scaled_and_shifted, wide_parameters
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._base.checks import as_int, is_floating, shape_of
-from jaxops._base.plain import is_plain
+from jaxops._base.settings import is_plain
 from jaxops._base.types import Function, Input
 from jaxops._stochastic import as_switch, needs_key, rrelu
 

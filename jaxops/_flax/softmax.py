@@ -13,8 +13,8 @@ from jaxops import nn
 from jaxops._activations.softmax import broadcast_to_mask, check_logits
 from jaxops._base.arrays import keep_weak, only_where, row_peak, row_sum, with_rank
 from jaxops._base.compiling import always_jit, operator_scope
-from jaxops._base.plain import is_plain
-from jaxops._base.slopes import with_slope
+from jaxops._base.opaque import with_slope
+from jaxops._base.settings import is_plain
 from jaxops._base.types import Axes, Input
 
 

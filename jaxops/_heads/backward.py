@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxops._base.arrays import summed_like, with_rank
 from jaxops._base.chunks import Chunk, Grouping, map_along, walk_chunks
-from jaxops._base.dispatch import Dispatched
+from jaxops._base.opaque import Dispatched
 from jaxops._base.trees import flatten, per_leaf, sum_of_present
 from jaxops._base.types import Tree
 from jaxops._heads.linear import Head, Products, sum_of_groups

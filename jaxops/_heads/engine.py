@@ -8,9 +8,9 @@ from jax import Array, lax
 
 from jaxops._base.arrays import cast, mapped_axis_first, with_rank
 from jaxops._base.autodiff import apply_rule
-from jaxops._base.logs import logger
+from jaxops._base.compiling import logger
 from jaxops._base.opaque import batched_by
-from jaxops._base.plain import is_plain
+from jaxops._base.settings import is_plain
 from jaxops._base.sharding import unsharded_along, vary_together, visible_devices
 from jaxops._base.trees import any_leaf, flatten
 from jaxops._base.types import Tree

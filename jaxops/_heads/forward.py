@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxops._base.arrays import cast, summed_like, with_rank
 from jaxops._base.chunks import Chunk, Grouping, walk_chunks
-from jaxops._base.dispatch import Dispatched
+from jaxops._base.opaque import Dispatched
 from jaxops._base.types import Function, Tree
 from jaxops._heads.backward import logits_by_blocks
 from jaxops._heads.linear import Head, Products, first_classes

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.lax import PrecisionLike
 
 from jaxops._base.arrays import cast, rounded_to, widened, working_dtype
-from jaxops._base.dispatch import Dispatched
+from jaxops._base.opaque import Dispatched
 from jaxops._base.settings import setting
 from jaxops._base.types import Axes, Tree
 

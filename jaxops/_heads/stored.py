@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxops._base.arrays import cast, summed_like
 from jaxops._base.chunks import Chunk, Grouping, walk_chunks
-from jaxops._base.dispatch import Dispatched
+from jaxops._base.opaque import Dispatched
 from jaxops._base.types import Tree
 from jaxops._heads.linear import Head, Products, first_classes, sum_of_groups
 from jaxops._heads.options import Options

@@ -1,12 +1,43 @@
-"""Softmax and negative log-likelihood as one operator."""
+"""Cross-entropy: the objective that the fused heads share, and the loss on whole logits.
 
+With `p` the softmax of the adjusted logits `z`, each term and its gradient is:
+
+| term | value | d/dz_i |
+| --- | --- | --- |
+| labelled | `-log p[label]` | `p_i`, less 1 at the label |
+| spread | `-sum(mass * log p)`, for smoothing or soft targets | `p_i * sum(mass) - mass_i` |
+| z_loss | `logsumexp(z)**2` | `2 * logsumexp(z) * p_i` |
+| entropy | `H = -sum(p * log p)` | `-p_i * (log p_i + H)` |
+
+The entropy is only a statistic. Near `p = 1` these forms cancel, so `1 - p[label]` comes from the
+sum over the label's rivals.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
 from jax import Array
 
-from jaxops._base.checks import as_array, as_axis, as_real, is_floating, shape_of
-from jaxops._base.types import Input, Shape
-from jaxops._losses.logits import CrossEntropy
+from jaxops._base.arrays import cast, only_where
+from jaxops._base.checks import (
+    ANYTHING,
+    as_array,
+    as_axis,
+    as_real,
+    is_floating,
+    nan_unless,
+    shape_of,
+)
+from jaxops._base.elementwise import Declared, elementwise
+from jaxops._base.trees import sum_of_present
+from jaxops._base.types import Input, Shape, Tree
+from jaxops._heads.objective import Given, Summary
 from jaxops._losses.on_logits import OnLogits
+from jaxops._losses.samples import Samples
 from jaxops._losses.scalars import check_scalars
+from jaxops._losses.shell import RowLoss
 from jaxops._losses.targets import (
     Reduction,
     Targets,
@@ -17,6 +48,156 @@ from jaxops._losses.targets import (
     without_axis,
 )
 from jaxops._math.classes import Classes
+from jaxops._math.denominators import Normalizer
+from jaxops._math.logits import Logits, Pivoted, around_label, around_prediction
+from jaxops._math.products import cleared, underflow_absorbs_inf, zero_absorbs_nan
+from jaxops._math.special import exp_nonpositive, expm1_nonpositive, power_and_log
+
+
+class TokenStats(NamedTuple):
+    """What a fused head tells about each token with `return_stats=True`, in the shape of `labels`.
+
+    The float fields have their true gradients, and are 0 at an ignored or masked token.
+
+    Args:
+        log_probs: The label's log-probability.
+        entropy: The entropy of the token's distribution, in nats.
+        logsumexp: Of the logits, after cap and temperature.
+        predictions: The first class with the largest logit, as int32; -1 if ignored or masked.
+    """
+
+    log_probs: Array
+    entropy: Array
+    logsumexp: Array
+    predictions: Array
+
+
+class Terms(NamedTuple):
+    """The terms of the table above, or their weights. One that is not asked for is None."""
+
+    labelled: Tree = None
+    spread: Tree = None
+    z_loss: Tree = None
+
+
+class _Parameters(NamedTuple):
+    mass: Tree  # How the target is spread over the classes.
+    focal_gamma: Tree
+
+
+@elementwise(gamma=ANYTHING)
+def _focal(loss: Array, gamma: Array) -> Declared:
+    """Declares `(1 - p)**gamma * loss`, where `loss = -log p`."""
+    hopeless = loss > 1000  # `p` is 0 there, and an infinite loss would spoil the derivatives.
+    bounded = jnp.where(hopeless, 1000, loss)
+    p, miss = exp_nonpositive(-bounded), -expm1_nonpositive(-bounded)
+    damping, log_miss = power_and_log(miss, gamma)
+    slope = damping * (1 + gamma * p * bounded / jnp.where(miss == 0, 1, miss))
+    return jnp.where(hopeless, loss, damping * bounded), (slope, damping * log_miss * bounded)
+
+
+def _costs(log_p: Array, focal_gamma: Array | None) -> Declared:
+    """Returns `-log_p` under the focal factor, and its slopes in `-log_p` and in gamma."""
+    return (-log_p, (1, None)) if focal_gamma is None else _focal.declaration(-log_p, focal_gamma)
+
+
+def _z_loss_root(softmax: Pivoted, given: Given) -> Array:
+    log_total = softmax.normalizer.log_total
+    return cleared(log_total, given.weights.z_loss == 0, ~jnp.isfinite(log_total))
+
+
+@dataclasses.dataclass(frozen=True)
+class CrossEntropy(RowLoss):
+    """Cross-entropy against labels, which are `given.tokens`, or against soft targets."""
+
+    with_statistics: bool = False
+
+    def inputs(self, samples: Samples, classes: Classes, shape: Shape) -> Given:
+        factor, where, dtype = samples.factor, samples.where, samples.factor.dtype
+        options = map(samples.scalars.get, ("label_smoothing", "z_loss", "focal_gamma"))
+        smoothing, z_loss, gamma = options
+        is_soft = is_floating(samples.labels.dtype)
+        given = super().inputs(
+            samples._replace(labels=None) if is_soft else samples, classes, shape
+        )
+        weight, mass = given.weights, None
+
+        existing = only_where(jnp.ones(classes.one_row(shape), dtype), where, 0)
+        count = (
+            classes.count(existing.size) if where is None else jnp.maximum(classes.sum(existing), 1)
+        )
+        if is_soft:
+            bad = classes.any(~jnp.isfinite(samples.labels))
+            mass = cleared(cast(samples.labels, dtype), given.masked, bad)
+            if where is not None:
+                factor *= nan_unless(given.masked | ~classes.any((mass != 0) & ~where), dtype)
+            if smoothing is not None:
+                mass = (1 - smoothing) * mass + smoothing / count * existing
+            weights = Terms(spread=factor)
+        elif smoothing is None:
+            weights = Terms(labelled=weight)
+        else:
+            spread = factor * samples.class_unit * (smoothing / count)
+            mass, weights = existing, Terms(weight * (1 - smoothing), spread)
+        if mass is not None and (each := samples.class_weights) is not None:
+            unused = (mass == 0) | (given.masked if is_soft else smoothing == 0)
+            mass = mass * cleared(each, unused, ~jnp.isfinite(each))
+        if z_loss is not None:
+            weights = weights._replace(z_loss=weight * z_loss)
+        return given._replace(weights=weights, parameters=_Parameters(mass, gamma))
+
+    def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
+        (z,), labels, (mass, gamma) = logits, given.tokens, given.parameters
+        terms, total_mass, statistics = Terms(), None, None
+        if labels is None:
+            softmax = Pivoted(Normalizer.of(z.values, z.peak(), z.classes))
+        elif self.with_statistics:
+            softmax = around_prediction(z, labels)
+            log_total = softmax.normalizer.log_total
+            statistics = TokenStats(softmax.log_p, softmax.entropy, log_total, softmax.pivot)
+        else:
+            softmax = around_label(z, labels)
+        if labels is not None:
+            terms = Terms(labelled=_costs(softmax.log_p, gamma)[0])
+        if mass is not None:
+            costs, (slopes, _) = _costs(softmax.normalizer.log_probabilities(z.values), gamma)
+            terms = terms._replace(spread=z.classes.sum(zero_absorbs_nan(mass, costs)))
+            total_mass = z.classes.sum(mass * slopes) + jnp.zeros_like(terms.spread)
+        if given.weights.z_loss is not None:
+            terms = terms._replace(z_loss=_z_loss_root(softmax, given) ** 2)
+        return Summary(terms, (softmax, total_mass), statistics)
+
+    def pull(
+        self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree
+    ) -> tuple[Sequence[Array], Tree]:
+        (z,), (softmax, total_mass), (mass, gamma) = logits, saved, given.parameters
+        normalizer, g = softmax.normalizer, d_terms or Terms()
+        d_log_p, d_entropy, d_log_total, _ = d_statistics or (None,) * 4
+        e, off_label = softmax.exponentials(z)
+        total, parts, d_mass, d_gamma = 1 + normalizer.rest, [], None, None
+
+        is_label: Tree = None if given.tokens is None else z.indices == given.tokens
+        if g.labelled is not None:
+            _, (slope, in_gamma) = _costs(softmax.log_p, gamma)
+            d_log_p = sum_of_present(d_log_p, -g.labelled * slope)
+            d_gamma = None if gamma is None else jnp.where(is_label, g.labelled * in_gamma, 0)
+        if d_log_p is not None:
+            parts.append(-d_log_p / total * jnp.where(is_label, -softmax.rivals, off_label))
+        if g.spread is not None:
+            costs, (slopes, in_gamma) = _costs(normalizer.log_probabilities(z.values), gamma)
+            parts.append(-g.spread * normalizer.pull_log_softmax(e, mass * slopes, total_mass))
+            masked = (mass == 0) | (given.weights.spread == 0)
+            d_mass = g.spread * cleared(costs, masked, jnp.isinf(costs))
+            if gamma is not None:
+                d_gamma = sum_of_present(d_gamma, g.spread * mass * in_gamma)
+        if g.z_loss is not None:
+            d_log_total = sum_of_present(d_log_total, g.z_loss * 2 * _z_loss_root(softmax, given))
+        if d_log_total is not None:
+            parts.append(d_log_total / total * e)
+        if d_entropy is not None:
+            surprise = normalizer.log_probabilities(z.values) + softmax.entropy
+            parts.append(-d_entropy / total * underflow_absorbs_inf(e, surprise))
+        return [sum_of_present(*parts)], _Parameters(d_mass, d_gamma)
 
 
 def _check_soft_targets(targets: Targets, reduction: Reduction, shape: Shape, axis: int) -> Targets:

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxops._base.checks import as_bool
 from jaxops._base.types import Input
 from jaxops._heads.options import LowRank, Optimize
-from jaxops._losses.logits import CrossEntropy, TokenStats
+from jaxops._losses.cross_entropy import CrossEntropy, TokenStats
 from jaxops._losses.on_heads import HeadKeywords, head_loss
 from jaxops._losses.targets import Reduction
 

@@ -11,14 +11,14 @@ from jax import Array, lax
 
 from jaxops._base.arrays import cast
 from jaxops._base.autodiff import apply_rule
-from jaxops._base.plain import is_plain
+from jaxops._base.opaque import stored
+from jaxops._base.settings import is_plain
 from jaxops._base.trees import any_leaf
 from jaxops._base.types import Tree
 from jaxops._heads.objective import Given
 from jaxops._losses.samples import Samples
 from jaxops._losses.shell import Loss, RowLoss
 from jaxops._losses.targets import Targets
-from jaxops._math.hints import stored
 
 
 @dataclasses.dataclass(frozen=True)

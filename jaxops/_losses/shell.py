@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxops._base.arrays import working_dtype
 from jaxops._base.compiling import always_jit, operator_scope
+from jaxops._base.opaque import stored
 from jaxops._base.sharding import with_auto_axes
 from jaxops._base.types import Shape, Tree
 from jaxops._heads.objective import Given, Objective
@@ -17,7 +18,6 @@ from jaxops._losses.samples import Samples, weigh_rows
 from jaxops._losses.scalars import for_counted_samples, in_dtype
 from jaxops._losses.targets import Reduction, Targets
 from jaxops._math.classes import Classes
-from jaxops._math.hints import stored
 from jaxops._math.logits import Adjustment
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._base.arrays import cast, row_peak, row_sum
-from jaxops._base.dispatch import Dispatched
+from jaxops._base.opaque import Dispatched
 from jaxops._base.sharding import vary_like
 from jaxops._base.types import Axes, Function, Shape
 

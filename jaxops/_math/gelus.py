@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._base.arrays import at_least, at_most, polynomial
-from jaxops._base.slopes import with_slope
+from jaxops._base.opaque import with_slope
 from jaxops._base.types import Function
 from jaxops._math.logistic import Logistic, Swish
 from jaxops._math.products import underflow_absorbs_inf

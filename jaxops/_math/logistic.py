@@ -1,13 +1,22 @@
-"""The logistic function and what is built on it, in forms that neither overflow nor cancel."""
+"""The logistic function and `tanh`, in forms that neither overflow nor cancel.
+
+XLA's own `tanh` is up to 7 ulp off. tools/fit_polynomials.py prints the coefficients.
+"""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxops._base.dispatch import Dispatched
+from jaxops._base.arrays import at_most, polynomial
+from jaxops._base.opaque import Dispatched, with_slope
+from jaxops._base.settings import is_plain
 from jaxops._math.products import zero_absorbs_inf
 from jaxops._math.special import decay
+
+_TANH_RISING = (0.0031617742, 0.0028321524, 0.13198228, 0.027921334)
+_TANH_FALLING = (-1.5543153e-05, 0.00063963456, -0.0110407295, 0.10058109, -0.4860394, 1.0)
 
 
 class Logistic(NamedTuple):
@@ -85,3 +94,37 @@ def logistic_gate(logistic: Logistic) -> tuple[Array, Array]:
 def swish_gate(swish: Swish) -> tuple[Array, Array]:
     """Returns value and slope together, for a gated unit's backward pass."""
     return swish.value, swish.slope
+
+
+@with_slope(lambda x: tanh_slope(x))
+def accurate_tanh(x: Array) -> Array:
+    if is_plain():  # `copysign` reads bits, which an exporter cannot, and has a slope of -1 at -0.
+        return jnp.where(x == 0, x, jnp.sign(x) * _tanh_of_size(x))
+    return jnp.copysign(_tanh_of_size(x), x)
+
+
+def _tanh_of_size(x: Array) -> Array:
+    if x.dtype != np.float32:
+        m = jnp.expm1(-2 * jnp.abs(x))
+        return -m / (2 + m)
+    # Near 1, the rounding errors of `rising` cancel, as those of a plain ratio would not.
+    a = at_most(jnp.abs(x), 9.1)
+    rising, falling = a * a * polynomial(a, _TANH_RISING) + a, polynomial(a, _TANH_FALLING)
+    return rising / (falling * falling + rising)
+
+
+@with_slope(lambda x: -2 * accurate_tanh(x) * tanh_slope(x))
+def tanh_slope(x: Array) -> Array:
+    return 4 * Logistic.of(2 * x).slope
+
+
+@with_slope(lambda x: jnp.square(accurate_tanh(x)))
+def x_minus_tanh(x: Array) -> Array:
+    # Near 0 the difference cancels. There, Lambert's continued fraction gives
+    # tanh(x) = x / (1 + c) with c = x**2 / (3 + x**2 / (5 + ...)), here `top / bottom`.
+    square = at_most(x * x, 4.0)
+    last = 13 if x.dtype == np.float32 else 23
+    top, bottom = square, jnp.full_like(square, last)
+    for odd in range(last - 2, 1, -2):
+        top, bottom = square * bottom, odd * bottom + top
+    return jnp.where(jnp.abs(x) < 1.5, x * (top / (top + bottom)), x - accurate_tanh(x))

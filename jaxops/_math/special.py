@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._base.arrays import at_least, bits_of, polynomial
-from jaxops._base.plain import is_plain
-from jaxops._base.slopes import with_slope
+from jaxops._base.opaque import with_slope
+from jaxops._base.settings import is_plain
 
 _EXPM1 = (0.0013882518, 0.008366538, 0.0416672, 0.16666543, 0.49999997)
 _ROUNDER = np.float32(1.5 * 2**23 + 127)  # Adding it leaves a biased exponent in the low bits.

@@ -23,7 +23,7 @@ CALLERS = {
     "glu": "logistic_gate",
     "swiglu": "swish_gate",
     "gelu": "cubic_decay",
-    "tanh_shrink": "tanh_shrink",
+    "tanh_shrink": "x_minus_tanh",
     "dropout": "uniform_draws successes",
     "softmax": "softmax_value softmax_forward pull_softmax",
     "log_softmax": "log_softmax_forward log_softmax_backward cotangent_sum exponentials",

@@ -5,8 +5,7 @@ import pytest
 from jax import export
 from numpy.testing import assert_allclose
 
-from jaxops._base.dispatch import Dispatched
-from jaxops._base.slopes import with_slope
+from jaxops._base.opaque import Dispatched, with_slope
 from tests.platforms import cpu_only, lowered_for
 
 X = np.float32([[1, 2], [3, 4]])

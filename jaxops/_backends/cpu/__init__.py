@@ -1,27 +1,5 @@
 """Variants for XLA's CPU compiler."""
 
-from jaxops._backends.cpu import (
-    attention,
-    exponentials,
-    fusion,
-    gates,
-    gelus,
-    heads,
-    hyperbolic,
-    norms,
-    random,
-    softmax,
-)
+from jaxops._backends.cpu import attention, elementwise, fusion, heads, random, rows
 
-__all__ = [
-    "attention",
-    "exponentials",
-    "fusion",
-    "gates",
-    "gelus",
-    "heads",
-    "hyperbolic",
-    "norms",
-    "random",
-    "softmax",
-]
+__all__ = ["attention", "elementwise", "fusion", "heads", "random", "rows"]

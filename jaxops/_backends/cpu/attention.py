@@ -5,8 +5,8 @@ import math
 
 import jax
 
+from jaxops._attention.attend import attention_backward, attention_forward
 from jaxops._attention.operands import Operands
-from jaxops._attention.rule import attention_backward, attention_forward
 from jaxops._attention.tiles import even_part
 from jaxops._base.sharding import visible_devices
 from jaxops._base.types import Function, Shape, Tree

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._base.elementwise import marked
-from jaxops._math.hints import stored
+from jaxops._base.opaque import stored
 
 
 def in_one_loop(x: Array) -> Array:

@@ -12,8 +12,7 @@ from jax.lax import PrecisionLike
 from jaxops._base.arrays import bits_of, cast
 from jaxops._base.checks import is_floating
 from jaxops._base.chunks import Chunk, put_part, take_part, walk_chunks
-from jaxops._base.opaque import batched_by
-from jaxops._base.primitives import Dims
+from jaxops._base.opaque import Dims, batched_by
 from jaxops._base.sharding import visible_devices
 from jaxops._base.types import Axes, Function, Tree
 from jaxops._heads.backward import sweep_classes

@@ -14,9 +14,8 @@ from jax.typing import DTypeLike
 
 from jaxops._backends.cpu.fusion import computed_once
 from jaxops._base import compat
-from jaxops._base.indices import flat_indices
 from jaxops._base.types import Shape, Tree
-from jaxops._math.random import draws_in_parts, successes, threefry, uniform_draws
+from jaxops._math.random import draws_in_parts, flat_indices, successes, threefry, uniform_draws
 
 
 @uniform_draws.variant("cpu")

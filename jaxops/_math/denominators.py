@@ -19,9 +19,8 @@ from jaxops._base.arrays import (
     slope_only,
     widened,
 )
-from jaxops._base.dispatch import Dispatched
-from jaxops._base.plain import is_plain
-from jaxops._base.slopes import with_slope
+from jaxops._base.opaque import Dispatched, with_slope
+from jaxops._base.settings import is_plain
 from jaxops._base.types import Axes
 from jaxops._math.classes import Classes
 from jaxops._math.products import underflow_absorbs_inf

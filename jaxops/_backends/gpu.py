@@ -26,7 +26,7 @@ from jaxops._base.arrays import (
     row_sum,
 )
 from jaxops._base.types import Axes
-from jaxops._math.softmax import Denominator, Normalizer, existing, exponentials, softmax_value
+from jaxops._math.denominators import Denominator, Normalizer, existing, exponentials, softmax_value
 
 _LONGEST_ROW = 16384
 _LAST = (-1,)

@@ -1,20 +1,32 @@
-"""Softmaxes and losses: what to store between passes over a row."""
+"""Softmaxes, losses and norms. Each sum over a row is a pass through memory on a CPU."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxops._activations.softmax import keeps_result, softmax_backward, softmax_forward
 from jaxops._backends.cpu.fusion import computed_once, in_one_loop
-from jaxops._base.arrays import row_sum
+from jaxops._base.arrays import cast, leveller, row_sum
 from jaxops._base.types import Axes, Shape
 from jaxops._math.classes import class_indices
-from jaxops._math.softmax import (
+from jaxops._math.denominators import (
     Denominator,
     cotangent_sum,
     depth_sum,
     exponentials,
     pull_softmax,
     rival_sum,
+)
+from jaxops._math.moments import (
+    Span,
+    Standardizer,
+    measure_part,
+    measure_rows,
+    standardized_sum,
+    weighted_sum,
 )
 
 
@@ -72,3 +84,50 @@ def _depth_sum(e: Array, z: Array, peak: Array, *, axes: Axes) -> Array:
     zero = jnp.minimum(jnp.abs(peak), 0)  # XLA would store a constant once per logit.
     depths = -jnp.minimum(-jnp.minimum(z - peak, zero), zero + 1000)
     return in_one_loop(row_sum(e * depths, axes))
+
+
+@measure_rows.variant("cpu")
+def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Standardizer:
+    """Tries the mean of the squares less the square of the mean. A branch costs a CPU nothing."""
+    careful = functools.partial(measure_rows.plain, x, epsilon, span=span, centre=centre)
+    if epsilon.dtype != np.float32:
+        return careful()
+    z = cast(x, np.float32)
+    squares = span.mean(z * z)
+    mean = span.mean(z) if centre else jnp.zeros_like(squares)
+    variance = squares - mean * mean
+    in_range = (squares < 2.0**80) & (variance + epsilon > 2.0**-80)
+    # The mean's own rounding must be small beside the spread, however large `epsilon` is.
+    is_safe = in_range & ((mean == 0) | ((squares > 2.0**-80) & (squares < 4 * variance)))
+
+    gain = lax.rsqrt(variance + epsilon)
+    unit = 1 / leveller(gain)
+    pivot, drift = (mean * unit, jnp.zeros_like(mean)) if centre else (None, None)
+    quick = Standardizer(unit, pivot, drift, gain / unit)
+
+    def mended() -> Standardizer:  # Row by row, so that no row's rounding depends on the others.
+        return jax.tree.map(functools.partial(jnp.where, is_safe), quick, careful())
+
+    return lax.cond(jnp.all(is_safe), lambda: quick, mended)
+
+
+measure_part.variant("cpu")(functools.partial(measure_part.plain, measure=_measure_rows))
+
+
+@weighted_sum.variant("cpu")
+def _weighted_sum(x: Array, weights: Array | None, *, axes: Axes) -> Array:
+    """Computes the sum as a matrix times a vector, where it is one."""
+    along = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
+    if weights is None or weights.shape != along:
+        return weighted_sum.plain(x, weights, axes=axes)
+    vector = lax.squeeze(weights, [axis for axis in range(x.ndim) if axis not in axes])
+    pairs = (tuple(range(len(axes))), tuple(sorted(axes)))
+    return lax.expand_dims(lax.dot_general(vector, x, (pairs, ((), ())), "highest"), axes)
+
+
+@standardized_sum.variant("cpu")
+def _standardized_sum(products: Array, g: Array, rows: Standardizer, *, axes: Axes) -> Array:
+    total = weighted_sum(products, rows.gain, axes=axes)
+    if rows.drift is None:
+        return total
+    return total - weighted_sum(g, rows.gain * rows.drift, axes=axes)

@@ -12,10 +12,8 @@ from jaxops._attention.operands import Attended, Inputs, Method, Operands
 from jaxops._attention.tiles import tile_shape
 from jaxops._base.arrays import at_least, cast, mapped_axis_first
 from jaxops._base.autodiff import apply_rule
-from jaxops._base.dispatch import Dispatched
-from jaxops._base.logs import logger
-from jaxops._base.opaque import Call, batched_by
-from jaxops._base.primitives import Dims
+from jaxops._base.compiling import logger
+from jaxops._base.opaque import Call, Dims, Dispatched, batched_by
 from jaxops._base.types import Function, Tree
 
 
