@@ -21,9 +21,9 @@ from jaxops._base.types import AnyArray, Axes, Input, Real, Tree
 from jaxops._math.classes import Classes
 from jaxops._math.denominators import (
     Denominator,
-    Normalizer,
+    SplitDenominator,
     cotangent_sum,
-    existing,
+    existing_logits,
     exponentials,
     pull_softmax,
     softmax_value,
@@ -40,7 +40,7 @@ def keeps_result(x: Array) -> bool:
 
 @Dispatched
 def softmax_forward(x: Array, where: Array | None, *, axes: Axes) -> tuple[Array, Denominator]:
-    denominator = Denominator.of(existing(x, where), axes)
+    denominator = Denominator.of(existing_logits(x, where), axes)
     return cast(denominator.probabilities(x, where), x.dtype), denominator
 
 
@@ -67,26 +67,28 @@ def _softmax(x: Array, where: Array | None, axes: Axes) -> Array:
 
 
 @Dispatched
-def log_softmax_forward(x: Array, where: Array | None, *, axes: Axes) -> tuple[Array, Normalizer]:
-    z = existing(x, where)
-    normalizer = Normalizer.of(z, row_peak(z, axes), Classes(axes))
-    return cast(only_where(normalizer.log_probabilities(z), where, -jnp.inf), x.dtype), normalizer
+def log_softmax_forward(
+    x: Array, where: Array | None, *, axes: Axes
+) -> tuple[Array, SplitDenominator]:
+    z = existing_logits(x, where)
+    denominator = SplitDenominator.of(z, row_peak(z, axes), Classes(axes))
+    return cast(only_where(denominator.log_probabilities(z), where, -jnp.inf), x.dtype), denominator
 
 
 @Dispatched
 def log_softmax_backward(
-    x: Array, where: Array | None, normalizer: Normalizer, cotangent: Array, *, axes: Axes
+    x: Array, where: Array | None, denominator: SplitDenominator, cotangent: Array, *, axes: Axes
 ) -> Array:
-    e = exponentials(existing(x, where), normalizer.peak)
+    e = exponentials(existing_logits(x, where), denominator.peak)
     g = only_where(cast(cotangent, e.dtype), where, 0)
-    gradient = normalizer.pull_log_softmax(e, g, cotangent_sum(g, axes=axes))
-    return jnp.where(normalizer.is_empty, 0, only_where(gradient, where, 0))
+    gradient = denominator.pull_log_softmax(e, g, cotangent_sum(g, axes=axes))
+    return jnp.where(denominator.is_empty, 0, only_where(gradient, where, 0))
 
 
 def _log_softmax(x: Array, where: Array | None, axes: Axes) -> Array:
     def forward(_: Tree, x: Array, where: Array | None) -> tuple[Array, Tree]:
-        y, normalizer = log_softmax_forward(x, where, axes=axes)
-        return y, (x, where, normalizer)
+        y, denominator = log_softmax_forward(x, where, axes=axes)
+        return y, (x, where, denominator)
 
     def backward(_: Tree, saved: Tree, cotangent: Array) -> tuple[Array, None]:
         return log_softmax_backward(*saved, cotangent, axes=axes), None

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._attention import kernels, passes
-from jaxops._attention.operands import Attended, Inputs, Method, Operands
+from jaxops._attention.operands import Attended, Differentiable, Method, Operands
 from jaxops._attention.tiles import tile_shape
 from jaxops._base.arrays import at_least, cast, mapped_axis_first
 from jaxops._base.autodiff import apply_rule
@@ -81,7 +81,7 @@ class _Pass(Dispatched):
         spread = functools.partial(_spread, size=size)
         wanted: Tree = dict(call.options).get("wanted", (False,) * len(operands.inputs))
         each = zip(operands.inputs, (True, True, True, *wanted[3:]), strict=True)
-        inputs = Inputs(*(spread(x) if flag else x for x, flag in each))
+        inputs = Differentiable(*(spread(x) if flag else x for x, flag in each))
         arguments = operands._replace(inputs=inputs), *jax.tree.map(spread, others)
         return call.bind(*jax.tree.leaves(arguments))
 
@@ -100,7 +100,7 @@ def _batch(dims: Tree, operands: Operands, *, method: Method) -> tuple[Array, Ar
     )
     per_key_head = its.inputs.key, its.inputs.value, its.inputs.scale, its.rules.key_exists
     if method.cudnn or jax.tree.leaves(per_key_head):
-        inputs = Inputs(*(_spread(x, size) for x in inputs[:3]), *inputs[3:])
+        inputs = Differentiable(*(_spread(x, size) for x in inputs[:3]), *inputs[3:])
         return attend(Operands(inputs, rules, dropout), method=method)
 
     # The items share their keys, as the heads of a group do. So they become more such heads.
@@ -119,7 +119,7 @@ def _batch(dims: Tree, operands: Operands, *, method: Method) -> tuple[Array, Ar
 
     query = as_heads(_spread(inputs.query, size), -2)
     small, rules, dropout = jax.tree.map(as_heads, (inputs[3:], rules, dropout))
-    inputs = Inputs(query, *operands.inputs[1:3], *small)
+    inputs = Differentiable(query, *operands.inputs[1:3], *small)
     result, logsumexp = attend(Operands(inputs, rules, dropout), method=method)
     return as_items(result, -2), as_items(logsumexp, -3)
 
@@ -138,7 +138,7 @@ def attend(operands: Operands, *, method: Method) -> tuple[Array, Array]:
     def backward(wanted: Tree, saved: Tree, cotangents: Tree) -> tuple[Operands]:
         (operands, attended), (g, d_logsumexp) = saved, cotangents
         g = jnp.zeros_like(attended.result) if g is None else g
-        flags = Inputs(*map(bool, wanted[0].inputs))
+        flags = Differentiable(*map(bool, wanted[0].inputs))
         found = attention_backward(
             operands, attended, (g, d_logsumexp), wanted=flags, method=method
         )

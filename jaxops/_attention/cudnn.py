@@ -14,7 +14,7 @@ from jax import Array
 from jaxops._attention import kernels, passes
 from jaxops._attention.arguments import Statics
 from jaxops._attention.attend import attention_forward
-from jaxops._attention.operands import CudnnCall, Inputs, Method, Operands, Rules
+from jaxops._attention.operands import CudnnCall, Differentiable, Method, Operands, Rules
 from jaxops._base.checks import check_option
 from jaxops._base.compiling import logger
 from jaxops._base.settings import is_plain
@@ -130,7 +130,7 @@ def _both_passes(module: Tree, call: CudnnCall, operands: Operands, g: Array) ->
     if module is passes:
         options["sizes"] = operands.inputs.scores_shape
     attended = module.forward(operands, **options)
-    wanted = Inputs(True, True, True, False)
+    wanted = Differentiable(True, True, True, False)
     return [attended.result, *module.backward(operands, attended, (g, None), wanted, **options)[:3]]
 
 
@@ -156,7 +156,7 @@ def _fault_of(kind: _Kind, device: Tree) -> str | None:
     query, g = rng.standard_normal((2, 2, length, *heads, kind.width)).astype(kind.dtype)
     key, value = rng.standard_normal((2, 2, length, heads[0], 1, kind.width)).astype(kind.dtype)
     call = CudnnCall(kind.width**-0.5, kind.is_causal, False)
-    inputs = Inputs(query, key, value, np.full((1,) * 5, call.scale, np.float32))
+    inputs = Differentiable(query, key, value, np.full((1,) * 5, call.scale, np.float32))
     last = np.arange(length, dtype=np.int32).reshape(1, 1, 1, -1, 1) if kind.is_causal else None
     masks: list[Tree] = [None]
     if kind.mask_heads is not None:

@@ -14,7 +14,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jaxops._attention.operands import (
     Attended,
     CudnnCall,
-    Inputs,
+    Differentiable,
     Method,
     Operands,
     Rules,
@@ -71,7 +71,7 @@ def _forward_on_shard(
 ) -> tuple[Array, Array]:
     result, logsumexp, _ = _linearized(call, query, key, value, mask)
     return result.reshape(query.shape), logsumexp.reshape(
-        *Inputs(query, key, value, None).scores_shape[:-1], 1
+        *Differentiable(query, key, value, None).scores_shape[:-1], 1
     )
 
 
@@ -159,9 +159,9 @@ def backward(
     operands: Operands,
     attended: Attended,
     cotangents: tuple[Array, Array | None],
-    wanted: Inputs,
+    wanted: Differentiable,
     method: Method,
-) -> Inputs:
+) -> Differentiable:
     assert method.cudnn is not None
     mask, inputs = _mask_of(operands, method.cudnn), operands.without_padding().inputs
     result, g = (cast(x, inputs.query.dtype) for x in (attended.result, cotangents[0]))
@@ -181,4 +181,4 @@ def backward(
     )
     pairs = zip(gradients, wanted, strict=False)
     d_query, d_key, d_value = (cast(d, np.float32) if flag else None for d, flag in pairs)
-    return Inputs(d_query, d_key, d_value, None)
+    return Differentiable(d_query, d_key, d_value, None)

@@ -18,7 +18,7 @@ from jaxops._base.types import Shape, Tree
 from jaxops._math.random import threefry_uniform
 
 
-class Inputs(NamedTuple):
+class Differentiable(NamedTuple):
     """The operands that have a gradient, or a gradient or a flag for each. None is absent."""
 
     query: Tree  # [..., T, K, G, H]
@@ -80,7 +80,7 @@ class Dropout(NamedTuple):
 
 
 class Operands(NamedTuple):
-    inputs: Inputs
+    inputs: Differentiable
     rules: Rules
     dropout: Dropout | None = None
 
@@ -90,7 +90,7 @@ class Operands(NamedTuple):
         query = only_where(query, jax.tree.map(like_query, rules.query_exists), 0)
         exists = jax.tree.map(lambda exists: like_query(exists.mT), rules.key_exists)
         key, value = (only_where(x, exists, 0) for x in (key, value))
-        return self._replace(inputs=Inputs(query, key, value, *others))
+        return self._replace(inputs=Differentiable(query, key, value, *others))
 
 
 class CudnnCall(NamedTuple):
@@ -110,7 +110,7 @@ class Method(NamedTuple):
 
 
 class Attended(NamedTuple):
-    """The unrounded result, and each query's sum of exponentials as `exp(peak) * total`.
+    """The unrounded result, and the `Denominator` of each query's softmax: `exp(peak) * total`.
 
     A sum of 0 means that the query sees nothing. Were the two numbers one logarithm, a large peak
     would round the total away.

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._attention.operands import Attended, Inputs, Method, Operands
+from jaxops._attention.operands import Attended, Differentiable, Method, Operands
 from jaxops._attention.tiles import Tile, Walk
 from jaxops._base.arrays import at_least, cast, only_where, row_peak, row_sum
 from jaxops._base.checks import nan_unless
-from jaxops._base.opaque import stored
+from jaxops._base.opaque import computed_once
 from jaxops._base.sharding import vary_like
 from jaxops._base.trees import all_present
 from jaxops._base.types import Shape, Tree
@@ -50,7 +50,7 @@ class _Scores:
             self._uncapped = at_least(z, jnp.finfo(z.dtype).min)  # Or `-inf` would hide its key.
             z = capped(self._uncapped, softcap)
         z = z if bias is None else z + cast(bias, self._wide)
-        visible = all_present(rules.allow(self._keys), tile.is_fresh(-1))
+        visible = all_present(rules.allow(self._keys), tile.after_overlap(-1))
         self.z = only_where(z, visible, -jnp.inf)
         self._allowed = rules.allow(self._keys, bias)
         self._is_product = is_wide and softcap is None and bias is None
@@ -98,7 +98,7 @@ def _queries(operands: Operands, row: Tile) -> Array:
     return only_where(query, jax.tree.map(row.take, operands.rules.query_exists), 0)
 
 
-def _zeros(inputs: Inputs, shape: Shape) -> Array:
+def _zeros(inputs: Differentiable, shape: Shape) -> Array:
     return vary_like(jnp.zeros(shape, inputs.scale.dtype), inputs.query)
 
 
@@ -163,21 +163,21 @@ def backward(
     operands: Operands,
     attended: Attended,
     cotangents: tuple[Array, Array | None],
-    wanted: Inputs,
+    wanted: Differentiable,
     method: Method,
     sizes: Shape,
-) -> Inputs:
+) -> Differentiable:
     """Returns the `wanted` gradients, from the cotangents of the result and of the logsumexp."""
     inputs, walk, wide = operands.inputs, Walk(operands, sizes), operands.inputs.scale.dtype
     # The scores' gradient would underflow in float16.
     gradient_dtype = wide if method.dtype == np.float16 else method.dtype
 
-    def pull_row(sums: Inputs, row: Tile) -> Inputs:
+    def pull_row(sums: Differentiable, row: Tile) -> Differentiable:
         query, scale = _queries(operands, row), row.take(inputs.scale)
         peak, total = row.take(attended.peak), row.take(attended.total)
-        counts = all_present(total != 0, row.is_fresh(-2))
+        counts = all_present(total != 0, row.after_overlap(-2))
         g = jnp.where(counts, cast(row.take(cotangents[0], -2), wide), 0)
-        level = stored(
+        level = computed_once(
             jnp.einsum("...v,...v", g, row.take(attended.result, -2), precision="highest")
         )[..., None]
         if cotangents[1] is not None:
@@ -189,24 +189,28 @@ def backward(
         # With these transposed once, no product has to transpose a tile.
         query_t, g_t = (jnp.moveaxis(x, -1, -3) for x in (query, g))
 
-        def pull_tile(carry: tuple[Inputs, Array], tile: Tile) -> tuple[Inputs, Array]:
+        def pull_tile(
+            carry: tuple[Differentiable, Array], tile: Tile
+        ) -> tuple[Differentiable, Array]:
             (sums, d_scaled), scores = (
                 carry,
                 _Scores(operands, method, tile, query, clears_key=True),
             )
-            p = stored(scores.exponentials(peak) * late)
+            p = computed_once(scores.exponentials(peak) * late)
             d_z = p * (scores.dropped(scores.product("gtv,sv->gts", g, scores.value)) - level)
             d_uncapped, d_softcap = scores.pull_cap(d_z)
-            d_key = stored(scores.product("hgt,gts->hs", query_t, d_uncapped, gradient_dtype)).mT
-            d_value = stored(scores.product("vgt,gts->vs", g_t, scores.dropped(p))).mT
-            parts = Inputs(
+            d_key = computed_once(
+                scores.product("hgt,gts->hs", query_t, d_uncapped, gradient_dtype)
+            ).mT
+            d_value = computed_once(scores.product("vgt,gts->vs", g_t, scores.dropped(p))).mT
+            parts = Differentiable(
                 None, d_key[..., None, :, :] * scale, d_value[..., None, :, :], None, d_softcap, d_z
             )
             d_scaled += scores.product("gts,sh->gth", d_uncapped, scores.key, gradient_dtype)
             return _added(sums, parts, tile), d_scaled
 
         sums, d_scaled = walk.tiles(row, pull_tile, (sums, _zeros(inputs, query.shape)))
-        parts = Inputs(d_scaled * scale, None, None, d_scaled * query)
+        parts = Differentiable(d_scaled * scale, None, None, d_scaled * query)
         if inputs.sinks is not None:
             share = _fading(row.take(inputs.sinks), peak) * late
             parts = parts._replace(sinks=-share * level)
@@ -214,12 +218,12 @@ def backward(
 
     pairs = zip(inputs, wanted, strict=True)
     return walk.rows(
-        pull_row, Inputs(*(_zeros(inputs, x.shape) if flag else None for x, flag in pairs))
+        pull_row, Differentiable(*(_zeros(inputs, x.shape) if flag else None for x, flag in pairs))
     )
 
 
-def _added(sums: Inputs, parts: Inputs, tile: Tile) -> Inputs:
-    each = zip(sums, parts, Inputs(-2, -1, -1, None), strict=True)
-    return Inputs(
+def _added(sums: Differentiable, parts: Differentiable, tile: Tile) -> Differentiable:
+    each = zip(sums, parts, Differentiable(-2, -1, -1, None), strict=True)
+    return Differentiable(
         *(x if x is None or part is None else tile.add(x, part, along) for x, part, along in each)
     )

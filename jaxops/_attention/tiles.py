@@ -62,7 +62,7 @@ class Tile(NamedTuple):
         """Returns the numbers of this tile's queries or keys, for an `axis` of -2 or -1."""
         return numbers_along(self.sizes, axis) + self._start(axis)
 
-    def is_fresh(self, axis: int) -> Array | None:
+    def after_overlap(self, axis: int) -> Array | None:
         """Tells which queries or keys no earlier tile had. None means all."""
         if self.shape[axis] == self.sizes[axis] or self.shape[axis] % self.sizes[axis] == 0:
             return None

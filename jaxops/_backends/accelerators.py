@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxops._attention.attend import attention_backward, attention_forward
 from jaxops._attention.operands import Method, Operands
-from jaxops._base.arrays import cast, leveller, row_peak, row_sum
+from jaxops._base.arrays import cast, inverse_power_of_two, row_peak, row_sum
 from jaxops._base.compiling import logger
 from jaxops._base.sharding import visible_devices
 from jaxops._base.types import Axes, Tree
@@ -26,7 +26,7 @@ def _measure_narrow_groups(x: Array, epsilon: Array, span: Span) -> Standardizer
     peak = jnp.maximum(span.reduce(row_peak, jnp.abs(z)), jnp.sqrt(lax.stop_gradient(epsilon)))
     mean = span.reduce(row_sum, lax.stop_gradient(z) * (1 / span.size(z)))
     pivot = lax.reduce_precision(mean, 8, jnp.finfo(x.dtype).nmant)  # Exact for a constant row.
-    unit = leveller(peak)
+    unit = inverse_power_of_two(peak)
     drift, variance = moments_around(z, Standardizer(unit, pivot * unit, None, unit), span)
     unit = jnp.where((variance == 0) & (drift == 0), 1, unit)  # Or `epsilon` could underflow.
     return Standardizer(unit, pivot * unit, drift, lax.rsqrt(variance + epsilon * unit * unit))

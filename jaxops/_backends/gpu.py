@@ -26,7 +26,13 @@ from jaxops._base.arrays import (
     row_sum,
 )
 from jaxops._base.types import Axes
-from jaxops._math.denominators import Denominator, Normalizer, existing, exponentials, softmax_value
+from jaxops._math.denominators import (
+    Denominator,
+    SplitDenominator,
+    existing_logits,
+    exponentials,
+    softmax_value,
+)
 
 _LONGEST_ROW = 16384
 _LAST = (-1,)
@@ -38,7 +44,7 @@ def _is_short(x: Array, axes: Axes) -> bool:
 
 
 def _centred(x: Array, where: Array | None) -> Array:
-    z = existing(x, where)
+    z = existing_logits(x, where)
     info = jnp.finfo(z.dtype)
     quarter = at_least(at_most(z * 0.25, info.max), info.min)  # It leaves room for infinities.
     return jnp.where(z == -jnp.inf, z, at_most(4 * (quarter - row_peak(quarter, _LAST)), 0))
@@ -80,7 +86,9 @@ def _softmax_backward(
 
 
 @log_softmax_forward.variant("gpu")
-def _log_softmax_forward(x: Array, where: Array | None, *, axes: Axes) -> tuple[Array, Normalizer]:
+def _log_softmax_forward(
+    x: Array, where: Array | None, *, axes: Axes
+) -> tuple[Array, SplitDenominator]:
     y, statistics = log_softmax_forward.plain(x, where, axes=axes)
     if not _is_short(x, axes):
         return y, statistics
@@ -93,7 +101,7 @@ def _log_softmax_forward(x: Array, where: Array | None, *, axes: Axes) -> tuple[
 
 @log_softmax_backward.variant("gpu")
 def _log_softmax_backward(
-    x: Array, where: Array | None, statistics: Normalizer, cotangent: Array, *, axes: Axes
+    x: Array, where: Array | None, statistics: SplitDenominator, cotangent: Array, *, axes: Axes
 ) -> Array:
     if not _is_short(x, axes):
         return log_softmax_backward.plain(x, where, statistics, cotangent, axes=axes)

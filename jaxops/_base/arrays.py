@@ -91,7 +91,7 @@ def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     return result
 
 
-def leveller(size: Array) -> Array:
+def inverse_power_of_two(size: Array) -> Array:
     """Returns a constant power of two near `1 / size`, as far as that is a safe normal number."""
     info = jnp.finfo(size.dtype)
     bound = 2.0 ** (info.maxexp - 8)

@@ -94,7 +94,7 @@ class Chunk(NamedTuple):
     def put(self, whole: Array, part: Array, axis: int) -> Array:
         return put_part(whole, part, self.start, axis=axis % whole.ndim)
 
-    def only_fresh(self, part: Array, axis: int) -> Array:
+    def zero_overlap(self, part: Array, axis: int) -> Array:
         """Returns `part` with zeros in the overlap, so that a sum counts each position once."""
         if self.overlap is None:
             return part

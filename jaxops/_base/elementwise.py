@@ -41,7 +41,7 @@ _Arguments = ParamSpec("_Arguments")
 
 
 @Dispatched
-def marked(result: Array, validity: Array) -> Array:
+def nan_if_invalid(result: Array, validity: Array) -> Array:
     """Makes a value or a partial NaN where a parameter is invalid, by a factor of NaN or 1."""
     return result * validity
 
@@ -135,7 +135,7 @@ class Elementwise:
 
     def _value_and_region(self, *operands: Array, dtype: np.dtype) -> tuple[Array, Array | None]:
         value, (slope, *_), validity = self._declare(dtype, operands)
-        return cast(marked(value, validity), dtype), slope.region if isinstance(
+        return cast(nan_if_invalid(value, validity), dtype), slope.region if isinstance(
             slope, Step
         ) else None
 
@@ -160,7 +160,7 @@ class Elementwise:
 
         def chain(partial: Array | Step) -> Array:
             if not isinstance(partial, Step):
-                return cotangent * marked(partial, validity)
+                return cotangent * nan_if_invalid(partial, validity)
             outside = 0 if partial.outside is None else cotangent * partial.outside
             inside = partial.region if region is None else region
             return jnp.where(inside, cotangent * partial.inside, outside) * validity

@@ -247,6 +247,6 @@ def with_slope(slope: Function) -> Callable[[Function], Dispatched]:
 
 
 @with_slope(jnp.ones_like)
-def stored(x: Array) -> Array:
+def computed_once(x: Array) -> Array:
     """Returns `x`, and says that storing it is cheaper than computing it again at each use."""
     return x

@@ -17,7 +17,7 @@ from jaxops._math.moments import Devices, Standardizer, measure_part
 from jaxops._norms import Layout, constant_axes, pull_norm, scaled_and_shifted, wide_parameters
 
 
-def _is_lost(z: Array, counts: Array, standardize: Standardizer, in_empty_row: Array) -> Array:
+def _lacks_result(z: Array, counts: Array, standardize: Standardizer, in_empty_row: Array) -> Array:
     """Marks what has no finite result through no fault of the entries that count."""
     return in_empty_row | (~counts & ~jnp.isfinite(standardize(z)))
 
@@ -42,9 +42,9 @@ def _normalized(
     rows = measure(*operands, span=span, centre=layout.centre, devices=devices)
     standardize = span.spread(rows, z)
     unguarded = lax.stop_gradient(scaled_and_shifted(standardize(z), scale, bias))
-    is_lost = _is_lost(z, counts, standardize, in_empty_row)
-    y = scaled_and_shifted(standardize(jnp.where(is_lost, 0, z)), scale, bias)
-    return jnp.where(is_lost, jnp.where(in_empty_row, jnp.nan, unguarded), y), (rows, is_empty)
+    lacks_result = _lacks_result(z, counts, standardize, in_empty_row)
+    y = scaled_and_shifted(standardize(jnp.where(lacks_result, 0, z)), scale, bias)
+    return jnp.where(lacks_result, jnp.where(in_empty_row, jnp.nan, unguarded), y), (rows, is_empty)
 
 
 def _normalize_masked(x: Array, *others: Array, layout: Layout, dtype: np.dtype) -> Array:
@@ -58,10 +58,10 @@ def _normalize_masked(x: Array, *others: Array, layout: Layout, dtype: np.dtype)
         x, scale, mask, rows, is_empty = saved
         z, g = (cast(a, rows.gain.dtype) for a in (x, cotangent))
         counts, in_empty_row = jnp.broadcast_to(mask, x.shape), span.spread(is_empty, z)
-        is_lost = _is_lost(z, counts, span.spread(rows, z), in_empty_row)
-        z, g = (jnp.where(is_lost, 0, a) for a in (z, g))
+        lacks_result = _lacks_result(z, counts, span.spread(rows, z), in_empty_row)
+        z, g = (jnp.where(lacks_result, 0, a) for a in (z, g))
         d_z, *others = pull_norm(z, g, scale, rows, span, constant, counts | in_empty_row)
-        return jnp.where(is_lost, 0, d_z), *others, None
+        return jnp.where(lacks_result, 0, d_z), *others, None
 
     return apply_rule(forward, backward, x, *others)
 

@@ -61,7 +61,7 @@ def _joined(d: Head, dtype: np.dtype) -> Head:
 
 
 class _Gradients(NamedTuple):
-    """Something for each head, and for each leaf of `Given.broadcast`. None is not wanted."""
+    """A gradient for each head and each leaf of `Given.broadcast`, or None if it is not wanted."""
 
     heads: Tree
     leaves: Tree
@@ -73,7 +73,7 @@ def sweep_classes(
     given: Given,
     saved: Tree,
     cotangents: tuple[Tree, Tree],
-    count: Array | None,
+    needed: Array | None,
     *,
     objective: Objective,
     options: Options,
@@ -87,14 +87,14 @@ def sweep_classes(
 
     `cotangents` are those of the objective's terms and statistics. What belongs to a token is
     summed over the blocks, in `totals`. What belongs to a class is finished in its block. With
-    `least_tokens`, each block walks packed tokens in chunks, as far as `count`.
+    `least_tokens`, each block walks packed tokens in chunks, as far as `needed`.
     """
     *leading, classes = shape = options.logits_shape(heads)
     grouping = Grouping.of((classes,), options.possible_shards)
     every_products = options.products(heads)
     leaves, tree = flatten(given.broadcast)
     tokens, rows = math.prod(leading), None
-    if count is not None and least_tokens is not None:
+    if needed is not None and least_tokens is not None:
         rows = rows_per_step(shape[:-1], least_tokens, options)
     totals = _Gradients(
         [
@@ -107,14 +107,14 @@ def sweep_classes(
         ],
     )
 
-    def fresh(block: Chunk, array: Array, axis: int) -> Array:
-        return grouping.merge(block.only_fresh(grouping.split(array, axis), axis), axis)
+    def zero_overlap(block: Chunk, array: Array, axis: int) -> Array:
+        return grouping.merge(block.zero_overlap(grouping.split(array, axis), axis), axis)
 
     def pull_head(block: Chunk, index: int, head: Head, d_logits: Array, d_x: Tree) -> Tree:
         wants, products = wanted[index], every_products[index]
         axis, d_kernel, d_bias = products.class_axis, None, None
         if wants.x:
-            d_x = d_x + products.d_x(d_logits, fresh(block, head.kernel, axis))
+            d_x = d_x + products.d_x(d_logits, zero_overlap(block, head.kernel, axis))
         if wants.kernel and rows:
             d_kernel = products.d_kernel_of_groups(head.x, d_logits)
         elif wants.kernel:
@@ -128,14 +128,14 @@ def sweep_classes(
             return total, None
         if total is None:
             return None, summed_like(d, leaf)
-        return total + summed_like(fresh(block, summed_like(d, leaf), -1), total), None
+        return total + summed_like(zero_overlap(block, summed_like(d, leaf), -1), total), None
 
     def pull_block(
         block: Chunk, parts: list[Head], inputs: Tree, totals: _Gradients, chunk: Chunk | None
     ) -> tuple[_Gradients, _Gradients]:
         xs, per_token, taken, saved, cotangents = inputs
         if chunk is not None:
-            cotangents = jax.tree.map(lambda d: chunk.only_fresh(d, -2), cotangents)
+            cotangents = jax.tree.map(lambda d: chunk.zero_overlap(d, -2), cotangents)
         parts = [part._replace(x=x) for part, x in zip(parts, xs, strict=True)]
         # What is to get a gradient is given to each class, so that none counts twice.
         width = block.size * grouping.parts
@@ -167,10 +167,10 @@ def sweep_classes(
         )
         taken = [_take(leaf, grouping, block) for leaf in leaves]
         inputs = [head.x for head in heads], given.per_token, taken, saved, cotangents
-        if count is None or rows is None:
+        if needed is None or rows is None:
             totals, finished = pull(inputs, totals, None)
         else:
-            totals, finished = sum_over_counted(pull, inputs, totals, count, rows)
+            totals, finished = sum_over_counted(pull, inputs, totals, needed, rows)
             finished = finished._replace(heads=list(map(_joined, finished.heads, kernel_dtypes)))
         return totals, map_along(grouping.split, axes, finished)
 

@@ -19,7 +19,7 @@ from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given, Objective
 from jaxops._heads.options import Options
-from jaxops._heads.packing import Packing, filled
+from jaxops._heads.packing import Packing, repeat_first_row
 from jaxops._heads.plans import choose_plan
 from jaxops._heads.stored import multiply_out
 
@@ -29,17 +29,17 @@ def fused(
     heads: tuple[Head, ...],
     given: Given,
     options: Options,
-    skipped: Array | None = None,
+    skippable: Array | None = None,
 ) -> tuple[Array, Tree]:
     """Returns each token's loss, or their sum, and the objective's statistics.
 
-    `skipped` marks tokens whose weights are 0 and have no gradient. Their statistics are arbitrary.
+    A `skippable` token has weights of 0 that need no gradient. Its statistics are arbitrary.
     """
     heads = tuple(
         head if head.bias is None else head._replace(bias=with_rank(head.bias, head.x.ndim))
         for head in heads
     )
-    leaves, tree = flatten((heads, given, skipped))
+    leaves, tree = flatten((heads, given, skippable))
     options = options._replace(devices=visible_devices(*jax.tree.leaves(heads)))
     results = fused_head(
         *tree.unflatten(vary_together(leaves)), objective=objective, options=options
@@ -63,18 +63,18 @@ def _batch(
     dims: Tree,
     heads: tuple[Head, ...],
     given: Given,
-    skipped: Array | None,
+    skippable: Array | None,
     *,
     objective: Objective,
     options: Options,
 ) -> tuple[Array, Tree] | None:
     """Makes a mapped axis one more axis of tokens, so that a shared kernel gets one gradient."""
-    head_dims, given_dims, skipped_dim = dims
+    head_dims, given_dims, skippable_dim = dims
     if jax.tree.leaves([dim.kernel for dim in head_dims]):
         return None
-    xs, per_token, skipped = jax.vmap(
-        lambda *trees: trees, ([d.x for d in head_dims], given_dims.per_token, skipped_dim)
-    )([head.x for head in heads], given.per_token, skipped)
+    xs, per_token, skippable = jax.vmap(
+        lambda *trees: trees, ([d.x for d in head_dims], given_dims.per_token, skippable_dim)
+    )([head.x for head in heads], given.per_token, skippable)
 
     def lifted(array: Array, dim: int | None) -> Array:
         rank = xs[0].ndim
@@ -88,7 +88,7 @@ def _batch(
     heads = tuple(map(Head, xs, (head.kernel for head in heads), biases))
     each = options._replace(summed=False, devices=visible_devices(*jax.tree.leaves(heads)))
     losses, statistics = fused_head(
-        heads, Given(*per_token, *broadcast), skipped, objective=objective, options=each
+        heads, Given(*per_token, *broadcast), skippable, objective=objective, options=each
     )
     return jnp.sum(losses, tuple(range(1, losses.ndim))) if options.summed else losses, statistics
 
@@ -97,7 +97,7 @@ def _batch(
 def fused_head(
     heads: tuple[Head, ...],
     given: Given,
-    skipped: Array | None,
+    skippable: Array | None,
     *,
     objective: Objective,
     options: Options,
@@ -107,7 +107,7 @@ def fused_head(
         summary = objective.summarize(objective.read(raws, given, options.classes), given)
         return _weighed(given.weights, summary.terms, options), summary.statistics
     label = f"{type(objective).__name__} on logits of shape {options.logits_shape(heads)}"
-    if (packing := Packing.of(skipped, heads, given, options)) is None:
+    if (packing := Packing.of(skippable, heads, given, options)) is None:
         return _with_rule(heads, given, None, objective, options, label)
     logger.debug("%s skips the tokens that do not count.", label)
     results = _with_rule(*packing.pack(heads, given), packing.needed, objective, options, label)
@@ -122,7 +122,7 @@ def _weighed(weights: Tree, terms: Tree, options: Options) -> Array:
 def _with_rule(
     heads: tuple[Head, ...],
     given: Given,
-    count: Array | None,
+    needed: Array | None,
     objective: Objective,
     options: Options,
     label: str,
@@ -133,40 +133,40 @@ def _with_rule(
     weigh = functools.partial(_weighed, options=options)
 
     def forward(
-        wanted: Tree, heads: tuple[Head, ...], given: Given, count: Tree
+        wanted: Tree, heads: tuple[Head, ...], given: Given, needed: Tree
     ) -> tuple[Tree, Tree]:
         wanted[1].check_wanted()
         plan, reason = choose_plan(
-            objective, options, shapes, wanted[0], wanted[1], count is not None
+            objective, options, shapes, wanted[0], wanted[1], needed is not None
         )
         if any_leaf(wanted):
             logger.debug("The gradient of %s takes the plan %r, because %s.", label, plan, reason)
         else:
             logger.debug("The value of %s needs no plan: it walks the tokens once.", label)
         whole = tuple(_prepared(*pair, options) for pair in zip(heads, products, strict=True))
-        swept = sweep_tokens(whole, given, count, **static, plan=plan, wanted=wanted[0])
-        if count is not None:
-            swept = swept._replace(
-                summary=swept.summary._replace(saved=filled(swept.summary.saved, count))
+        found = sweep_tokens(whole, given, needed, **static, plan=plan, wanted=wanted[0])
+        if needed is not None:
+            found = found._replace(
+                summary=found.summary._replace(saved=repeat_first_row(found.summary.saved, needed))
             )
-        terms, _, statistics = swept.summary
+        terms, _, statistics = found.summary
         needs_heads = plan != "accumulate" or statistics is not None
         kept = (whole if plan == "store" else heads) if needs_heads else None
-        return (weigh(given.weights, terms), statistics), (kept, given, count, swept)
+        return (weigh(given.weights, terms), statistics), (kept, given, needed, found)
 
     def backward(wanted: Tree, saved: Tree, cotangents: Tree) -> tuple[Tree, Given, None]:
-        (heads, given, count, swept), (d_losses, d_statistics) = saved, cotangents
+        (heads, given, needed, found), (d_losses, d_statistics) = saved, cotangents
         d_weights = d_terms = None
         if d_losses is not None:
-            d_weights, d_terms = jax.vjp(weigh, given.weights, swept.summary.terms)[1](d_losses)
-        plan, _ = choose_plan(objective, options, shapes, wanted[0], wanted[1], count is not None)
+            d_weights, d_terms = jax.vjp(weigh, given.weights, found.summary.terms)[1](d_losses)
+        plan, _ = choose_plan(objective, options, shapes, wanted[0], wanted[1], needed is not None)
         if plan != "recompute" and not jax.tree.leaves(d_statistics):
             d_losses = options.classes.across_shards(d_losses)
             if plan == "accumulate":  # It scales before it rounds, for float16's sake.
-                return jax.tree.map(lambda d: d_losses * d, swept.d_heads), Given(d_weights), None
-            pull = functools.partial(multiply_out, swept.d_logits, d_losses, options=options)
+                return jax.tree.map(lambda d: d_losses * d, found.d_heads), Given(d_weights), None
+            pull = functools.partial(multiply_out, found.d_logits, d_losses, options=options)
             d_heads = tuple(
-                pull(head, count, products=each, wants=wants, dtype=dtype) if any(wants) else None
+                pull(head, needed, products=each, wants=wants, dtype=dtype) if any(wants) else None
                 for head, each, wants, dtype in zip(
                     heads, products, wanted[0], kernel_dtypes, strict=True
                 )
@@ -177,9 +177,9 @@ def _with_rule(
         d_heads, d_leaves = sweep_classes(
             heads,
             given,
-            swept.summary.saved,
+            found.summary.saved,
             d_summary,
-            count,
+            needed,
             **static,
             wanted=wanted[0],
             wanted_broadcast=tuple(flags),
@@ -187,4 +187,4 @@ def _with_rule(
         )
         return d_heads, Given(d_weights, None, *tree.unflatten(d_leaves)), None
 
-    return apply_rule(forward, backward, heads, given, count)
+    return apply_rule(forward, backward, heads, given, needed)

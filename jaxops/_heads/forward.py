@@ -21,7 +21,7 @@ from jaxops._heads.packing import rows_per_step
 from jaxops._heads.plans import Plan, stored_classes, stored_dtype
 
 
-class Swept(NamedTuple):
+class ForwardResults(NamedTuple):
     """The objective's summary, and the gradients of the losses that the plan keeps."""
 
     summary: Summary
@@ -71,7 +71,7 @@ def _for_chunk(array: Array, grouping: Grouping, chunk: Chunk) -> Array:
 def sweep_tokens(
     heads: tuple[Head, ...],
     given: Given,
-    count: Array | None,
+    needed: Array | None,
     *,
     objective: Objective,
     options: Options,
@@ -80,21 +80,21 @@ def sweep_tokens(
     tokens_per_chunk: Function = _tokens_per_chunk,
     least_tokens: int | None = None,
     pads: bool = False,
-) -> Swept:
+) -> ForwardResults:
     """Summarizes all rows. Under "accumulate" and "store", one output has `wanted` gradients.
 
-    A `count` says that the tokens are packed. With `least_tokens`, the walk stops there. With
+    Packed tokens come with the `needed` rows. With `least_tokens`, the walk stops there. With
     `pads`, the kernels are padded to the width of the stored rows, once and not in every chunk.
     """
     size = _chunk_size(options, heads, wanted, plan, tokens_per_chunk)
     shape = heads[0].x.shape[:-1]
-    if count is None:
+    if needed is None:
         grouping = Grouping.of(shape, 1 if size is None else options.possible_shards, size)
     else:
         grouping = Grouping(shape, (*shape[:-1], 1))
     rows, needed = grouping.rows if size is None else size // grouping.parts, None
-    if count is not None and least_tokens is not None:
-        rows, needed = min(rows, rows_per_step(shape, least_tokens, options)), count
+    if needed is not None and least_tokens is not None:
+        rows, needed = min(rows, rows_per_step(shape, least_tokens, options)), needed
     every_products, classes = options.products(heads), options.logits_shape(heads)[-1]
     width = stored_classes(options, heads, wanted) if plan == "store" else classes
     if pads:
@@ -117,14 +117,14 @@ def sweep_tokens(
     ) -> tuple[Array | None, Head]:
         d_x = products.d_x(d_logits, head.kernel) if wants.x else None
         if wants.kernel:
-            x = chunk.only_fresh(head.x, -2)
+            x = chunk.zero_overlap(head.x, -2)
             sums = sums._replace(kernel=products.add_d_kernel(sums.kernel, x, d_logits))
         if wants.bias:
-            d_bias = summed_like(chunk.only_fresh(d_logits, -2), head.bias)
+            d_bias = summed_like(chunk.zero_overlap(d_logits, -2), head.bias)
             sums = sums._replace(bias=sums.bias + d_bias.reshape(sums.bias.shape))
         return d_x, sums
 
-    def step(sums: Tree, chunk: Chunk) -> tuple[Tree, Swept]:
+    def step(sums: Tree, chunk: Chunk) -> tuple[Tree, ForwardResults]:
         xs, tokens = jax.tree.map(lambda a: chunk.take(a, -2), per_token)
         biases, shared = jax.tree.map(lambda a: _for_chunk(a, grouping, chunk), broadcast)
         parts = list(map(Head, xs, (head.kernel for head in heads), biases))
@@ -133,14 +133,14 @@ def sweep_tokens(
         logits = objective.read(raws, here, options.classes)
         summary = objective.summarize(logits, here)
         if plan == "recompute":
-            return sums, Swept(summary)
+            return sums, ForwardResults(summary)
         d_logits = objective.pull_raw(logits, here, summary.saved, here.weights, None)[0][output]
         if plan == "store":
             rounded = cast(d_logits, stored_dtype(options, heads, wanted))
-            return sums, Swept(summary, None, first_classes(rounded, width, -1))
+            return sums, ForwardResults(summary, None, first_classes(rounded, width, -1))
         pull = functools.partial(pull_head, chunk, d_logits)
         d_xs, sums = zip(*map(pull, parts, every_products, wanted, sums), strict=True)
-        return sums, Swept(summary, d_xs)
+        return sums, ForwardResults(summary, d_xs)
 
     def zeros(head: Head, products: Products, wants: Head) -> Head:
         pairs = zip(head[1:], wants[1:], strict=True)
@@ -149,9 +149,9 @@ def sweep_tokens(
         )
 
     sums = tuple(map(zeros, heads, every_products, wanted)) if plan == "accumulate" else None
-    sums, swept = walk_chunks(step, sums, grouping.rows, rows or 1, -2, needed)
-    swept = jax.tree.map(lambda a: grouping.merge(a, -2), swept)
+    sums, results = walk_chunks(step, sums, grouping.rows, rows or 1, -2, needed)
+    results = jax.tree.map(lambda a: grouping.merge(a, -2), results)
     if sums is None:
-        return swept
-    pairs = zip(sums, swept.d_heads, strict=True)
-    return swept._replace(d_heads=tuple(d._replace(x=d_x) for d, d_x in pairs))
+        return results
+    pairs = zip(sums, results.d_heads, strict=True)
+    return results._replace(d_heads=tuple(d._replace(x=d_x) for d, d_x in pairs))

@@ -76,12 +76,12 @@ def _inverse(order: Array) -> Array:
     return jnp.zeros_like(order).at[order].set(numbers, unique_indices=True)
 
 
-def filled(tree: Tree, count: Array) -> Tree:
-    """Repeats each group's first token after `count` rows, where a sweep may have left zeros."""
+def repeat_first_row(tree: Tree, needed: Array) -> Tree:
+    """Puts each group's first row after its `needed` rows, where a sweep may have left zeros."""
 
     def fill(array: Array) -> Array:
         row = lax.broadcasted_iota(jnp.int32, array.shape, array.ndim - 2)
-        return jnp.where(row < count, array, lax.stop_gradient(array[..., :1, :]))
+        return jnp.where(row < needed, array, lax.stop_gradient(array[..., :1, :]))
 
     return jax.tree.map(fill, tree)
 
@@ -95,14 +95,14 @@ class Packing(NamedTuple):
 
     @classmethod
     def of(
-        cls, skipped: Array | None, heads: Sequence[Head], given: Given, options: Options
+        cls, skippable: Array | None, heads: Sequence[Head], given: Given, options: Options
     ) -> "Packing | None":
-        if skipped is None or not _pays(options, heads, given):
+        if skippable is None or not _pays(options, heads, given):
             return None
         grouping = _grouping(options, heads[0].x)
-        skipped = grouping.split(skipped, -2)[..., 0]
-        counted, passed = (jnp.cumsum(flags, -1, jnp.int32) for flags in (~skipped, skipped))
-        places = jnp.where(skipped, counted[..., -1:] + passed, counted) - 1
+        skippable = grouping.split(skippable, -2)[..., 0]
+        counted, skipped = (jnp.cumsum(flags, -1, jnp.int32) for flags in (~skippable, skippable))
+        places = jnp.where(skippable, counted[..., -1:] + skipped, counted) - 1
         return cls(grouping, places, jnp.maximum(_largest(counted[..., -1]), 1))
 
     def pack(self, heads: Sequence[Head], given: Given) -> tuple[tuple[Head, ...], Given]:
@@ -113,12 +113,14 @@ class Packing(NamedTuple):
 
         def shared(array: Array) -> Array:
             if is_per_token(array):
-                return filled(
+                return repeat_first_row(
                     packed(jnp.broadcast_to(array, (*self.grouping.shape, 1))), self.needed
                 )
             return with_rank(array.ravel(), order.ndim + 1) if array.ndim else array
 
-        xs, tokens = filled(jax.tree.map(packed, ([h.x for h in heads], given.tokens)), self.needed)
+        xs, tokens = repeat_first_row(
+            jax.tree.map(packed, ([h.x for h in heads], given.tokens)), self.needed
+        )
         biases, broadcast = jax.tree.map(shared, ([h.bias for h in heads], given.broadcast))
         heads = tuple(map(Head, xs, (head.kernel for head in heads), biases))
         return heads, Given(jax.tree.map(packed, given.weights), tokens, *broadcast)
@@ -131,7 +133,7 @@ class Packing(NamedTuple):
 
 
 def rows_per_step(tokens: Shape, least: int, options: Options) -> int:
-    """Returns a chunk's size in each group: small, since the count is rounded up to it."""
+    """Returns a chunk's size in each group: small, since the needed rows are rounded up to it."""
     groups = math.prod(tokens[:-1])
     if options.chunk_size is not None:
         return options.chunk_size // groups
@@ -142,10 +144,10 @@ def sum_over_counted(
     step: Callable[[Tree, Tree, Chunk], tuple[Tree, Tree]],
     inputs: Tree,
     totals: Tree,
-    count: Array,
+    needed: Array,
     size: int,
 ) -> tuple[Tree, Tree]:
-    """Calls `step(inputs, totals, chunk)` on chunks of packed rows, up to `count`.
+    """Calls `step(inputs, totals, chunk)` on chunks of packed rows, up to `needed`.
 
     It returns the chunk's new totals, and arrays to be summed over the chunks. An input that is
     the same for all tokens reaches it whole.
@@ -159,4 +161,4 @@ def sum_over_counted(
         parts, sums = step(jax.tree.map(take, inputs), jax.tree.map(take, totals), chunk)
         return jax.tree.map(lambda whole, part: chunk.put(whole, part, -2), totals, parts), sums
 
-    return walk_chunks(on_chunk, totals, rows, size, needed=count)
+    return walk_chunks(on_chunk, totals, rows, size, needed=needed)

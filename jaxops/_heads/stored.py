@@ -25,7 +25,7 @@ def multiply_out(
     d_logits: Array,
     scale: Array,
     head: Head,
-    count: Array | None,
+    needed: Array | None,
     *,
     options: Options,
     products: Products,
@@ -36,7 +36,7 @@ def multiply_out(
 ) -> Head:
     """Returns a head's gradients from `scale * d_logits`. The kernel's is in `dtype`.
 
-    With `least_tokens`, the products stop after `count` packed rows. The stored rows may be
+    With `least_tokens`, the products stop after `needed` packed rows. The stored rows may be
     padded. With `pads`, so is the kernel; otherwise they are cut.
     """
     classes, d_bias = head.kernel.shape[products.class_axis], None
@@ -50,8 +50,8 @@ def multiply_out(
         d_logits = first_classes(d_logits, classes, -1)
     d_x = d_kernel = None
     # A kernel that was gathered is freed after `d_x`, and its gradient can take its place.
-    if count is not None and least_tokens is not None:
-        counted = products, count, rows_per_step(head.x.shape[:-1], least_tokens, options)
+    if needed is not None and least_tokens is not None:
+        counted = products, needed, rows_per_step(head.x.shape[:-1], least_tokens, options)
         if wants.x:
             d_x = _counted_d_x(d_logits, scale, head, *counted)
         d_x, d_logits = in_order(d_x, d_logits)
@@ -69,14 +69,14 @@ def multiply_out(
 
 
 def _counted_d_x(
-    d_logits: Array, scale: Array, head: Head, products: Products, count: Array, size: int
+    d_logits: Array, scale: Array, head: Head, products: Products, needed: Array, size: int
 ) -> Array:
     def step(_: None, chunk: Chunk) -> tuple[None, Array]:
         factor = chunk.take(scale, -2) if scale.ndim else scale
         d_x = products.scaled_d_x(factor, chunk.take(d_logits, -2), head.kernel)
         return None, cast(d_x, head.x.dtype)
 
-    return walk_chunks(step, None, d_logits.shape[-2], size, -2, count)[1]
+    return walk_chunks(step, None, d_logits.shape[-2], size, -2, needed)[1]
 
 
 def _counted_d_kernel(
@@ -84,7 +84,7 @@ def _counted_d_kernel(
     scale: Array,
     x: Array,
     products: Products,
-    count: Array,
+    needed: Array,
     size: int,
     options: Options,
     dtype: np.dtype,
@@ -99,10 +99,10 @@ def _counted_d_kernel(
         def step(_: None, chunk: Chunk) -> tuple[None, Array]:
             part = grouping.merge(block.take(chunk.take(by_group, rows), -1), -1)
             factor = chunk.take(scale, -2) if scale.ndim else scale
-            fresh = chunk.only_fresh(chunk.take(x, -2), -2)
-            return None, products.d_kernel_of_groups(fresh, factor * cast(part, products.wide))
+            rows_of_x = chunk.zero_overlap(chunk.take(x, -2), -2)
+            return None, products.d_kernel_of_groups(rows_of_x, factor * cast(part, products.wide))
 
-        d_kernels = walk_chunks(step, None, x.shape[-2], size, needed=count)[1]
+        d_kernels = walk_chunks(step, None, x.shape[-2], size, needed=needed)[1]
         return None, grouping.split(sum_of_groups(d_kernels, dtype), axis)
 
     width = max(_SUMS_PER_BLOCK // (x.shape[-1] or 1) // grouping.parts // 128 * 128, 128)

@@ -48,8 +48,8 @@ from jaxops._losses.targets import (
     without_axis,
 )
 from jaxops._math.classes import Classes
-from jaxops._math.denominators import Normalizer
-from jaxops._math.logits import Logits, Pivoted, around_label, around_prediction
+from jaxops._math.denominators import SplitDenominator
+from jaxops._math.logits import Logits, PivotedSoftmax, around_label, around_prediction
 from jaxops._math.products import cleared, underflow_absorbs_inf, zero_absorbs_nan
 from jaxops._math.special import exp_nonpositive, expm1_nonpositive, power_and_log
 
@@ -101,8 +101,8 @@ def _costs(log_p: Array, focal_gamma: Array | None) -> Declared:
     return (-log_p, (1, None)) if focal_gamma is None else _focal.declaration(-log_p, focal_gamma)
 
 
-def _z_loss_root(softmax: Pivoted, given: Given) -> Array:
-    log_total = softmax.normalizer.log_total
+def _z_loss_root(softmax: PivotedSoftmax, given: Given) -> Array:
+    log_total = softmax.denominator.log_total
     return cleared(log_total, given.weights.z_loss == 0, ~jnp.isfinite(log_total))
 
 
@@ -122,23 +122,21 @@ class CrossEntropy(RowLoss):
         )
         weight, mass = given.weights, None
 
-        existing = only_where(jnp.ones(classes.one_row(shape), dtype), where, 0)
-        count = (
-            classes.count(existing.size) if where is None else jnp.maximum(classes.sum(existing), 1)
-        )
+        exists = only_where(jnp.ones(classes.one_row(shape), dtype), where, 0)
+        count = classes.count(exists.size) if where is None else jnp.maximum(classes.sum(exists), 1)
         if is_soft:
             bad = classes.any(~jnp.isfinite(samples.labels))
             mass = cleared(cast(samples.labels, dtype), given.masked, bad)
             if where is not None:
                 factor *= nan_unless(given.masked | ~classes.any((mass != 0) & ~where), dtype)
             if smoothing is not None:
-                mass = (1 - smoothing) * mass + smoothing / count * existing
+                mass = (1 - smoothing) * mass + smoothing / count * exists
             weights = Terms(spread=factor)
         elif smoothing is None:
             weights = Terms(labelled=weight)
         else:
             spread = factor * samples.class_unit * (smoothing / count)
-            mass, weights = existing, Terms(weight * (1 - smoothing), spread)
+            mass, weights = exists, Terms(weight * (1 - smoothing), spread)
         if mass is not None and (each := samples.class_weights) is not None:
             unused = (mass == 0) | (given.masked if is_soft else smoothing == 0)
             mass = mass * cleared(each, unused, ~jnp.isfinite(each))
@@ -150,17 +148,17 @@ class CrossEntropy(RowLoss):
         (z,), labels, (mass, gamma) = logits, given.tokens, given.parameters
         terms, total_mass, statistics = Terms(), None, None
         if labels is None:
-            softmax = Pivoted(Normalizer.of(z.values, z.peak(), z.classes))
+            softmax = PivotedSoftmax(SplitDenominator.of(z.values, z.peak(), z.classes))
         elif self.with_statistics:
             softmax = around_prediction(z, labels)
-            log_total = softmax.normalizer.log_total
+            log_total = softmax.denominator.log_total
             statistics = TokenStats(softmax.log_p, softmax.entropy, log_total, softmax.pivot)
         else:
             softmax = around_label(z, labels)
         if labels is not None:
             terms = Terms(labelled=_costs(softmax.log_p, gamma)[0])
         if mass is not None:
-            costs, (slopes, _) = _costs(softmax.normalizer.log_probabilities(z.values), gamma)
+            costs, (slopes, _) = _costs(softmax.denominator.log_probabilities(z.values), gamma)
             terms = terms._replace(spread=z.classes.sum(zero_absorbs_nan(mass, costs)))
             total_mass = z.classes.sum(mass * slopes) + jnp.zeros_like(terms.spread)
         if given.weights.z_loss is not None:
@@ -171,10 +169,10 @@ class CrossEntropy(RowLoss):
         self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree
     ) -> tuple[Sequence[Array], Tree]:
         (z,), (softmax, total_mass), (mass, gamma) = logits, saved, given.parameters
-        normalizer, g = softmax.normalizer, d_terms or Terms()
+        denominator, g = softmax.denominator, d_terms or Terms()
         d_log_p, d_entropy, d_log_total, _ = d_statistics or (None,) * 4
         e, off_label = softmax.exponentials(z)
-        total, parts, d_mass, d_gamma = 1 + normalizer.rest, [], None, None
+        total, parts, d_mass, d_gamma = 1 + denominator.rest, [], None, None
 
         is_label: Tree = None if given.tokens is None else z.indices == given.tokens
         if g.labelled is not None:
@@ -184,8 +182,8 @@ class CrossEntropy(RowLoss):
         if d_log_p is not None:
             parts.append(-d_log_p / total * jnp.where(is_label, -softmax.rivals, off_label))
         if g.spread is not None:
-            costs, (slopes, in_gamma) = _costs(normalizer.log_probabilities(z.values), gamma)
-            parts.append(-g.spread * normalizer.pull_log_softmax(e, mass * slopes, total_mass))
+            costs, (slopes, in_gamma) = _costs(denominator.log_probabilities(z.values), gamma)
+            parts.append(-g.spread * denominator.pull_log_softmax(e, mass * slopes, total_mass))
             masked = (mass == 0) | (given.weights.spread == 0)
             d_mass = g.spread * cleared(costs, masked, jnp.isinf(costs))
             if gamma is not None:
@@ -195,7 +193,7 @@ class CrossEntropy(RowLoss):
         if d_log_total is not None:
             parts.append(d_log_total / total * e)
         if d_entropy is not None:
-            surprise = normalizer.log_probabilities(z.values) + softmax.entropy
+            surprise = denominator.log_probabilities(z.values) + softmax.entropy
             parts.append(-d_entropy / total * underflow_absorbs_inf(e, surprise))
         return [sum_of_present(*parts)], _Parameters(d_mass, d_gamma)
 

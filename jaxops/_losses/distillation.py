@@ -39,7 +39,7 @@ from jaxops._losses.scalars import check_scalars
 from jaxops._losses.shell import RowLoss
 from jaxops._losses.targets import Reduction, Targets, check_unlabelled, check_where, without_axis
 from jaxops._math.classes import Classes
-from jaxops._math.denominators import Normalizer
+from jaxops._math.denominators import SplitDenominator
 from jaxops._math.logits import Adjustment, Logits
 from jaxops._math.products import cleared, underflow_absorbs_inf
 from jaxops._math.special import exp_nonpositive, expm1_nonpositive
@@ -86,13 +86,15 @@ class Divergence(RowLoss):
         adjustments = tuple(Adjustment(samples.where, cap, temperature) for cap in caps)
         return Given(samples.factor, adjustments=adjustments)
 
-    def _sides(self, logits: Sequence[Logits], normalizers: Sequence[Normalizer]) -> list[Tree]:
+    def _sides(
+        self, logits: Sequence[Logits], denominators: Sequence[SplitDenominator]
+    ) -> list[Tree]:
         """Returns the student's side and the teacher's, or None for one without weight."""
-        pairs = zip(logits, normalizers, strict=True)
-        log_q, log_p = (normalizer.log_probabilities(z.values) for z, normalizer in pairs)
+        pairs = zip(logits, denominators, strict=True)
+        log_q, log_p = (denominator.log_probabilities(z.values) for z, denominator in pairs)
         q, p = exp_nonpositive(log_q), exp_nonpositive(log_p)
-        absent = (log_q == -jnp.inf) & (log_p == -jnp.inf)
-        ratio = jnp.where(absent, 0, log_q) - jnp.where(absent, 0, log_p)
+        exists = (log_q != -jnp.inf) | (log_p != -jnp.inf)
+        ratio = jnp.where(exists, log_q, 0) - jnp.where(exists, log_p, 0)
         if self.beta == 0:
             return [None, _Side(1.0, p, q, ratio)]
         if self.beta == 1:
@@ -108,17 +110,17 @@ class Divergence(RowLoss):
         ]
 
     def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
-        normalizers = [Normalizer.of(z.values, z.peak(), z.classes) for z in logits]
-        sides = self._sides(logits, normalizers)
+        denominators = [SplitDenominator.of(z.values, z.peak(), z.classes) for z in logits]
+        sides = self._sides(logits, denominators)
         parts = [side and logits[0].classes.sum(side.terms) for side in sides]
         loss = sum(side.weight * part for side, part in zip(sides, parts, strict=True) if side)
-        return Summary(loss, (normalizers, parts))
+        return Summary(loss, (denominators, parts))
 
     def pull(
         self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree
     ) -> tuple[Sequence[Array], None]:
-        normalizers, parts = saved
-        sides = self._sides(logits, normalizers)
+        denominators, parts = saved
+        sides = self._sides(logits, denominators)
 
         def slope(side: _Side | None, other: _Side, part: Array) -> Array:
             if side is None:

@@ -48,9 +48,9 @@ class SeveralLabels(CrossEntropy):
     def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
         (z,) = logits
         softmax = around_prediction(z, z.classes.first_largest(z.unscaled))
-        log_p, statistics = softmax.normalizer.log_probabilities(z.at(given.tokens)), None
+        log_p, statistics = softmax.denominator.log_probabilities(z.at(given.tokens)), None
         if self.with_statistics:
-            log_total = softmax.normalizer.log_total
+            log_total = softmax.denominator.log_total
             statistics = TokenStats(log_p, softmax.entropy, log_total, softmax.pivot)
         return Summary(Terms(-log_p), (softmax, None), statistics)
 

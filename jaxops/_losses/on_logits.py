@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxops._base.arrays import cast
 from jaxops._base.autodiff import apply_rule
-from jaxops._base.opaque import stored
+from jaxops._base.opaque import computed_once
 from jaxops._base.settings import is_plain
 from jaxops._base.trees import any_leaf
 from jaxops._base.types import Tree
@@ -32,7 +32,7 @@ class OnLogits(Loss):
         if samples.factor.dtype == np.float64:
             operands = tuple(cast(z, np.float64) for z in operands)
         given = objective.inputs(samples, classes, self.shape(operands))
-        masked = stored(given.masked)
+        masked = computed_once(given.masked)
 
         def forward(wanted: Tree, raws: Tree, given: Given, masked: Array) -> tuple[Tree, Tree]:
             wanted[1].check_wanted()

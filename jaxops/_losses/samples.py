@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._base.arrays import cast, leveller, row_peak, with_rank
+from jaxops._base.arrays import cast, inverse_power_of_two, row_peak, with_rank
 from jaxops._base.checks import is_floating, nan_unless
 from jaxops._base.types import Shape, Tree
 from jaxops._losses.targets import LEAST_NET_WEIGHT, Reduction, Targets
@@ -39,7 +39,7 @@ def _same_value(a: Array, b: Array) -> Array:
 
 
 def _level_of(weights: Array) -> Array:
-    return leveller(row_peak(jnp.abs(weights), tuple(range(weights.ndim))).reshape(()))
+    return inverse_power_of_two(row_peak(jnp.abs(weights), tuple(range(weights.ndim))).reshape(()))
 
 
 def weigh_samples(
@@ -62,7 +62,7 @@ def weigh_samples(
     total, size = jnp.sum(each), jnp.sum(jnp.abs(each))
     validity = nan_unless(jnp.abs(total) >= LEAST_NET_WEIGHT * size, dtype)
     total = jnp.where(size == 0, 1, total)
-    unit = 0.5 * leveller(jnp.abs(total))
+    unit = 0.5 * inverse_power_of_two(jnp.abs(total))
     return Samples(jnp.where(size == 0, 0, factor) * unit, total * unit * validity)
 
 

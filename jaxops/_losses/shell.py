@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxops._base.arrays import working_dtype
 from jaxops._base.compiling import always_jit, operator_scope
-from jaxops._base.opaque import stored
+from jaxops._base.opaque import computed_once
 from jaxops._base.sharding import with_auto_axes
 from jaxops._base.types import Shape, Tree
 from jaxops._heads.objective import Given, Objective
@@ -79,6 +79,6 @@ class RowLoss(Objective):
         adjustments = (Adjustment(samples.where, softcap, temperature),)
         weights, labels = (
             samples.factor * samples.class_weight,
-            jax.tree.map(stored, samples.labels),
+            jax.tree.map(computed_once, samples.labels),
         )
         return Given(weights, labels, None, adjustments, classes.indices(shape))

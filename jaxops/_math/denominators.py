@@ -70,8 +70,8 @@ def _slack(rest: Array) -> Array:
     return jnp.where(rest < 0.5, -math.log(_MAJOR), jnp.zeros_like(rest))
 
 
-class Normalizer(NamedTuple):
-    """A row's sum of exponentials, as `exp(peak) * (1 + rest)`, with the reduced axes kept.
+class SplitDenominator(NamedTuple):
+    """A softmax's denominator as `exp(peak) * (1 + rest)`, with the reduced axes kept.
 
     The peak is never added back, and the 1 never added in: either would round a small `rest` away.
     """
@@ -80,7 +80,7 @@ class Normalizer(NamedTuple):
     rest: Array
 
     @classmethod
-    def of(cls, z: Array, peak: Array, classes: Classes) -> "Normalizer":
+    def of(cls, z: Array, peak: Array, classes: Classes) -> "SplitDenominator":
         e = exponentials(z, peak)
         total, minor = classes.sum(e), classes.sum(_up_to_half(lax.stop_gradient(e)))
         dominated = (total - minor > _MAJOR) & (total < 1.5)
@@ -88,7 +88,7 @@ class Normalizer(NamedTuple):
         return cls(peak, rest + (total - lax.stop_gradient(total)))
 
     @classmethod
-    def around_label(cls, entry: Array, peak: Array, rivals: Array) -> "Normalizer":
+    def around_label(cls, entry: Array, peak: Array, rivals: Array) -> "SplitDenominator":
         """Builds it from the label's logit and the sum of the other classes' exponentials."""
         rest = rivals + expm1_nonpositive(centred(entry, peak, _slack(rivals)))
         return cls(peak, at_least(rest, 0))  # It is -1 if all logits are -inf.
@@ -117,7 +117,7 @@ def cotangent_sum(cotangent: Array, *, axes: Axes) -> Array:
 
 
 class Denominator(NamedTuple):
-    """What a softmax itself needs, which is one sum less than a `Normalizer`."""
+    """A softmax's denominator as `exp(peak) * total`, in one sum less than a `SplitDenominator`."""
 
     peak: Array
     total: Array
@@ -132,12 +132,12 @@ class Denominator(NamedTuple):
         return (self.peak == -jnp.inf) & (self.total == 0)
 
     def probabilities(self, x: Array, where: Array | None) -> Array:
-        e = exponentials(existing(x, where), self.peak)
+        e = exponentials(existing_logits(x, where), self.peak)
         p = e * (1 / jnp.where(self.is_empty, 1, self.total))
         return only_where(p, where, 0)  # Beside a NaN too.
 
 
-def existing(x: Array, where: Array | None) -> Array:
+def existing_logits(x: Array, where: Array | None) -> Array:
     """Widens logits, and makes them `-inf` where `where` says that their class does not exist."""
     return only_where(widened(x), where, -jnp.inf)
 
@@ -145,7 +145,7 @@ def existing(x: Array, where: Array | None) -> Array:
 @Dispatched
 def softmax_value(x: Array, where: Array | None, *, axes: Axes) -> Array:
     """Computes a softmax that no backward pass follows."""
-    return cast(Denominator.of(existing(x, where), axes).probabilities(x, where), x.dtype)
+    return cast(Denominator.of(existing_logits(x, where), axes).probabilities(x, where), x.dtype)
 
 
 @Dispatched

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._base.arrays import cast, slope_only, widened, working_dtype
-from jaxops._base.opaque import stored
+from jaxops._base.opaque import computed_once
 from jaxops._base.types import Tree
 from jaxops._math.classes import Classes
 from jaxops._math.denominators import (
-    Normalizer,
+    SplitDenominator,
     centred,
     depth_sum,
-    existing,
+    existing_logits,
     exponentials,
     rival_sum,
 )
@@ -44,7 +44,7 @@ class Adjustment(NamedTuple):
     temperature: Array | None = None
 
     def __call__(self, raw: Array, masked: Array | None) -> Array:
-        z = existing(raw, self.where)
+        z = existing_logits(raw, self.where)
         z = z if masked is None else cleared(z, masked, jnp.isnan(z), -jnp.inf)
         z = z if self.softcap is None else capped(z, self.softcap)
         if self.temperature is None:
@@ -70,14 +70,14 @@ class Logits:
     @property
     def unscaled(self) -> Array:
         """The logits before cap and temperature, which are in the same order as `values`."""
-        return existing(self.raw, self.adjustment.where)
+        return existing_logits(self.raw, self.adjustment.where)
 
     def at(self, labels: Array) -> Array:
         """Returns each row's labelled entry."""
         picked = self.classes.pick(
             self.raw if self.adjustment.where is None else self.unscaled, labels
         )
-        return stored(self.adjustment._replace(where=None)(picked, self.masked))
+        return computed_once(self.adjustment._replace(where=None)(picked, self.masked))
 
     def peak(self) -> Array:
         """Returns each row's largest entry, as a constant."""
@@ -99,10 +99,13 @@ class Logits:
         return d_raw, Adjustment(None, *d_scalars)
 
 
-class Pivoted(NamedTuple):
-    """The statistics of each row. Without labels, there is only the normalizer."""
+class PivotedSoftmax(NamedTuple):
+    """A softmax whose sum leaves out one class, the pivot, so that `1 - p` does not cancel.
 
-    normalizer: Normalizer
+    Without labels, it has only the denominator.
+    """
+
+    denominator: SplitDenominator
     pivot: Tree = None
     at_pivot: Tree = None  # Its exponential.
     rivals: Tree = None  # The sum of the exponentials but the label's.
@@ -110,51 +113,52 @@ class Pivoted(NamedTuple):
     entropy: Tree = None
 
     def exponentials(self, logits: Logits) -> tuple[Array, Array]:
-        """Returns the terms of the denominator, and then those with anything at the label."""
+        """Returns `exp(z - peak)` twice. The second is cheaper, and may be wrong at the label."""
         if self.pivot is None:
-            return (exponentials(logits.values, self.normalizer.peak),) * 2
+            return (exponentials(logits.values, self.denominator.peak),) * 2
         is_pivot = logits.indices == self.pivot
-        others = exponentials(logits.values, self.normalizer.peak, is_pivot)
+        others = exponentials(logits.values, self.denominator.peak, is_pivot)
         e = jnp.where(is_pivot, self.at_pivot, others)
         return e, others if self.entropy is None else e
 
 
-def around_label(logits: Logits, labels: Array) -> Pivoted:
+def around_label(logits: Logits, labels: Array) -> PivotedSoftmax:
     """Takes the label as the pivot."""
     entry, peak = _entry_and_peak(logits, labels)
     return _around(logits, peak, entry, labels)
 
 
-def around_prediction(logits: Logits, labels: Array) -> Pivoted:
+def around_prediction(logits: Logits, labels: Array) -> PivotedSoftmax:
     """Takes the largest logit as the pivot, so that a tiny entropy stays accurate too."""
     z, classes = logits.values, logits.classes
     entry, peak = _entry_and_peak(logits, labels)
     predictions = classes.first_largest(logits.unscaled)
     top = logits.at(predictions)
     found = _around(logits, peak, top, predictions)
-    rest = found.normalizer.rest
+    rest = found.denominator.rest
     others = exponentials(z, peak, logits.indices == predictions)
     depth = classes.across_shards(depth_sum(others, z, peak, axes=classes.axes))
     depth += underflow_absorbs_inf(found.at_pivot, slope_only(centred(top, peak)))
     wrong = 1 + (rest - exp_nonpositive(centred(entry, peak)))
     return found._replace(
         rivals=jnp.where(labels == predictions, found.rivals, wrong),
-        log_p=found.normalizer.log_probabilities(entry),
+        log_p=found.denominator.log_probabilities(entry),
         entropy=jnp.log1p(rest) - depth / (1 + rest),
     )
 
 
 def _entry_and_peak(logits: Logits, labels: Array) -> tuple[Array, Array]:
-    # Once the entry is read, the logits' gradient can take their place. The maximum orders that.
+    # The peak is made to depend on the label's entry, so that XLA reads the entry first. It can
+    # then write the logits' gradient over the logits.
     entry = logits.at(labels)
     return entry, jnp.maximum(logits.peak(), lax.stop_gradient(entry))
 
 
-def _around(logits: Logits, peak: Array, entry: Array, pivot: Array) -> Pivoted:
+def _around(logits: Logits, peak: Array, entry: Array, pivot: Array) -> PivotedSoftmax:
     """Sums the exponentials around the class `pivot`, whose logit is `entry`."""
     z, classes = logits.values, logits.classes
     rivals = rival_sum(exponentials(z, peak, logits.indices == pivot), axes=classes.axes)
-    rivals = stored(classes.across_shards(rivals))
-    normalizer = Normalizer.around_label(entry, peak, rivals)
+    rivals = computed_once(classes.across_shards(rivals))
+    denominator = SplitDenominator.around_label(entry, peak, rivals)
     own = exp_nonpositive(centred(entry, peak))
-    return Pivoted(normalizer, pivot, own, rivals, normalizer.log_probabilities(entry))
+    return PivotedSoftmax(denominator, pivot, own, rivals, denominator.log_probabilities(entry))

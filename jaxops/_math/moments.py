@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._base.arrays import at_least, cast, leveller, row_peak, row_sum
+from jaxops._base.arrays import at_least, cast, inverse_power_of_two, row_peak, row_sum
 from jaxops._base.opaque import Dispatched
 from jaxops._base.types import Axes, Function, Tree
 
@@ -103,12 +103,14 @@ def measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Stand
     z = cast(x, epsilon.dtype)
     floor = jnp.sqrt(lax.stop_gradient(epsilon))
     if not centre:
-        unit = leveller(jnp.maximum(span.reduce(row_peak, jnp.abs(z)), floor))
+        unit = inverse_power_of_two(jnp.maximum(span.reduce(row_peak, jnp.abs(z)), floor))
         variance = span.mean(jnp.square(z * unit))
         return Standardizer(unit, None, None, lax.rsqrt(variance + epsilon * unit * unit))
     low, high = -span.reduce(row_peak, -z), span.reduce(row_peak, z)
     # A constant row has no spread to scale, and a small unit would lose its `epsilon`.
-    unit = jnp.where(low == high, 1, leveller(jnp.maximum(jnp.maximum(-low, high), floor)))
+    unit = jnp.where(
+        low == high, 1, inverse_power_of_two(jnp.maximum(jnp.maximum(-low, high), floor))
+    )
     mean = span.reduce(row_sum, lax.stop_gradient(z) * (1 / span.size(z)))
     rough = Standardizer(unit, jnp.clip(mean, low, high) * unit, None, unit)
     drift, variance = moments_around(z, rough, span)

@@ -19,7 +19,7 @@ from tests.platforms import VARIANTS, cpu_only, cpu_variants
 
 pytestmark = cpu_only
 CALLERS = {
-    "softplus": "exp_nonpositive log1p_unit_interval marked",
+    "softplus": "exp_nonpositive log1p_unit_interval nan_if_invalid",
     "glu": "logistic_gate",
     "swiglu": "swish_gate",
     "gelu": "cubic_decay",
@@ -30,7 +30,7 @@ CALLERS = {
     "rms_norm": "measure_rows",
     "layer_norm": "weighted_sum standardized_sum",
     "nll_loss": "class_indices",
-    "cross_entropy": "rival_sum stored",
+    "cross_entropy": "rival_sum computed_once",
     "linear_cross_entropy": "add_outer_products",
     "linear_log_probs(memory)": "depth_sum",
 }

@@ -14,7 +14,7 @@ def test_a_walk_visits_each_position_once(length, most):
     def step(total, chunk):
         assert chunk.size <= most
         part = chunk.take(jnp.arange(1, length + 1), 0)
-        return total + chunk.only_fresh(part, 0).sum(), -part
+        return total + chunk.zero_overlap(part, 0).sum(), -part
 
     total, joined = quick_jit(lambda: walk_chunks(step, jnp.int32(0), length, most, 0))()
     assert total == length * (length + 1) // 2

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._base.elementwise import marked
-from jaxops._base.opaque import stored
+from jaxops._base import opaque
+from jaxops._base.elementwise import nan_if_invalid
 
 
 def in_one_loop(x: Array) -> Array:
@@ -30,9 +30,9 @@ def computed_once(x: Array) -> Array:
     return lax.div(x, ((bits & 1) | 1).astype(x.dtype))
 
 
-@marked.variant("cpu")
-def _marked(result: Array, validity: Array) -> Array:
-    return in_one_loop(marked.plain(result, validity))
+@nan_if_invalid.variant("cpu")
+def _nan_if_invalid(result: Array, validity: Array) -> Array:
+    return in_one_loop(nan_if_invalid.plain(result, validity))
 
 
-stored.variant("cpu")(computed_once)
+opaque.computed_once.variant("cpu")(computed_once)

@@ -84,7 +84,7 @@ def _add_outer_products(total: Array, x: Array, d_logits: Array, **options: Tree
             precision=options["precision"],
             dtype=total.dtype,
         )
-        part = block.only_fresh(jnp.moveaxis(part, 0, -1) if transposed else part, axis)
+        part = block.zero_overlap(jnp.moveaxis(part, 0, -1) if transposed else part, axis)
         return block.put(total, block.take(total, axis) + part, axis), None
 
     grouped = total.reshape((*columns, hidden) if transposed else (hidden, *columns))

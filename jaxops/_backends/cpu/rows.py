@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxops._activations.softmax import keeps_result, softmax_backward, softmax_forward
 from jaxops._backends.cpu.fusion import computed_once, in_one_loop
-from jaxops._base.arrays import cast, leveller, row_sum
+from jaxops._base.arrays import cast, inverse_power_of_two, row_sum
 from jaxops._base.types import Axes, Shape
 from jaxops._math.classes import class_indices
 from jaxops._math.denominators import (
@@ -101,7 +101,7 @@ def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Stan
     is_safe = in_range & ((mean == 0) | ((squares > 2.0**-80) & (squares < 4 * variance)))
 
     gain = lax.rsqrt(variance + epsilon)
-    unit = 1 / leveller(gain)
+    unit = 1 / inverse_power_of_two(gain)
     pivot, drift = (mean * unit, jnp.zeros_like(mean)) if centre else (None, None)
     quick = Standardizer(unit, pivot, drift, gain / unit)
 
