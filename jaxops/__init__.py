@@ -32,6 +32,7 @@ from jaxops._activations.smooth import (
 from jaxops._activations.softmax import log_softmax, softmax
 from jaxops._attention.function import dot_product_attention
 from jaxops._base.settings import plain
+from jaxops._dropout import dropout
 from jaxops._embedding import embed
 from jaxops._losses.binary import binary_cross_entropy_with_logits
 from jaxops._losses.cross_entropy import TokenStats, cross_entropy
@@ -40,7 +41,7 @@ from jaxops._losses.linear_cross_entropy import linear_cross_entropy
 from jaxops._losses.linear_log_probs import linear_log_probs
 from jaxops._losses.nll import nll_loss
 from jaxops._norms import group_norm, layer_norm, rms_norm
-from jaxops._stochastic import alpha_dropout, dropout, rrelu
+from jaxops._stochastic import alpha_dropout, rrelu
 
 # Stored pickles look for `TokenStats` under this name.
 _sys.modules["jaxops._losses.logits"] = _sys.modules["jaxops._losses.cross_entropy"]

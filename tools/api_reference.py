@@ -17,6 +17,7 @@ from tools import pages
 
 PAGE = pages.DOCS / "api.md"
 AS_IN_FLAX = ("Embed", "MultiHeadAttention")
+CORE = ("softplus", "leaky_relu", "hard_sigmoid", "dropout", "nll_loss")
 SECTIONS = {
     "smooth": "Smooth activations",
     "rectifiers": "Rectifiers",
@@ -67,19 +68,23 @@ def markdown(docstring):
     return re.sub(r"Example:\n((?: {4}.*\n)+)", example, text).strip()
 
 
+def entry(function):
+    name = function.__name__
+    parts = [f"### {name}", signature(f"jaxops.{name}", function)]
+    parts.append(markdown(inspect.getdoc(function)))
+    if name in {row.name for row in ACTIVATIONS}:
+        parts.append(f"![The value and slope of {name}](images/{name}.png)")
+    return "\n\n".join(parts)
+
+
 def page():
-    parts, plotted = [INTRODUCTION.strip()], {row.name for row in ACTIVATIONS}
-    exports = {getattr(jaxops, name) for name in jaxops.__all__} - {jaxops.nn}
+    exports = {getattr(jaxops, name) for name in jaxops.__all__ if name not in (*CORE, "nn")}
+    parts = [INTRODUCTION.strip(), "## The five core operators"]
+    parts += [entry(getattr(jaxops, name)) for name in CORE]
     for module, title in SECTIONS.items():
-        parts.append(f"## {title}")
-        for function in sorted(exports, key=lambda function: function.__name__):
-            if module in function.__module__.split("."):
-                exports.remove(function)
-                name = function.__name__
-                parts += [f"### {name}", signature(f"jaxops.{name}", function)]
-                parts.append(markdown(inspect.getdoc(function)))
-                if name in plotted:
-                    parts.append(f"![The value and slope of {name}](images/{name}.png)")
+        its = {function for function in exports if module in function.__module__.split(".")}
+        parts += [f"## {title}", *map(entry, sorted(its, key=lambda function: function.__name__))]
+        exports -= its
     if exports:
         raise ValueError(f"Add a section for {exports} to SECTIONS.")
     parts += ["## jaxops.nn", inspect.getdoc(jaxops.nn), "## Flax modules"]

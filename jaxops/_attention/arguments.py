@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxops._attention.operands import Dropout, Differentiable, Operands, Rules, numbers_along
+from jaxops._attention.operands import Differentiable, Dropout, Operands, Rules, numbers_along
 from jaxops._base.arrays import cast, working_dtype
 from jaxops._base.checks import (
     FINITE,
@@ -33,8 +33,8 @@ from jaxops._base.checks import (
     shape_of,
 )
 from jaxops._base.types import AnyArray, Input, Shape, Tree
+from jaxops._math.masks import Mask, needs_key
 from jaxops._math.random import bernoulli, draws_in_parts, flat_indices
-from jaxops._stochastic import needs_key, python_keep, rate_and_keep
 
 Implementation = Literal["xla", "cudnn"] | None
 Window = int | Sequence[int | None] | None
@@ -56,7 +56,7 @@ class Arguments(NamedTuple):
     key_value_seq_lengths: Tree = None
     query_offset: Tree = None
     segment_ids: Tree = None
-    dropout: Tree = None  # The key, the rate, and `python_keep` of the rate.
+    dropout: Mask | None = None
 
 
 class Statics(NamedTuple):
@@ -216,13 +216,11 @@ def _check_window(window: Window, is_causal: bool) -> tuple[int | None, int | No
     return left, min(right or 0, 0) if is_causal else right
 
 
-def _check_dropout(key: Input | None, rate: Input) -> Tree:
-    rate = as_scalar("dropout_rate", rate, UNIT_INTERVAL)
+def _check_dropout(key: Input | None, dropout_rate: Input) -> Mask | None:
+    rate, checked = as_scalar("dropout_rate", dropout_rate, UNIT_INTERVAL), None
     if key is not None or needs_key(False, rate):
-        key = as_key(key, "dropout_key", "dropout_rate=0")
-    if (known := concrete(rate)) is not None and known == 0:
-        return None
-    return key, rate, python_keep(rate)
+        checked = as_key(key, "dropout_key", "dropout_rate=0")
+    return None if concrete(rate) == 0 else Mask.of(checked, rate)
 
 
 def as_operands(arguments: Arguments, statics: Statics) -> Operands:
@@ -295,12 +293,9 @@ def _rules(arguments: Arguments, statics: Statics, shape: Shape) -> Rules:
     return rules
 
 
-def _dropout(checked: Tree, shape: Shape, wide: np.dtype) -> Dropout:
-    key, (rate, keep) = checked[0], rate_and_keep(*checked[1:])
-    gain = cast(
-        nan_unless(UNIT_INTERVAL.contains(rate), keep.dtype) / jnp.where(keep > 0, keep, jnp.inf),
-        wide,
-    )
+def _dropout(mask: Mask, shape: Shape, wide: np.dtype) -> Dropout:
+    key, (_, keep) = mask.key, mask.probabilities()
+    gain = cast(mask.reciprocal(keep), wide)
     if key is None:
         return Dropout(keep, gain, kept=keep > 0)
     if not draws_in_parts(jax.random.key_impl(key), shape):

@@ -18,6 +18,7 @@ from jaxops._activations.smooth import softplus
 from jaxops._base.checks import as_array, concrete, shape_of
 from jaxops._base.settings import is_plain
 from jaxops._base.types import Function, Input, Tree
+from jaxops._dropout import dropout
 from jaxops._flax import head, norms, shared
 from jaxops._flax.stand_ins import StandIn, attend_like, look_up_like_flax, with_signature_of
 from jaxops._heads.options import Optimize
@@ -25,7 +26,7 @@ from jaxops._losses.cross_entropy import cross_entropy
 from jaxops._losses.nll import nll_loss
 from jaxops._losses.targets import Reduction
 from jaxops._math.random import Generator
-from jaxops._stochastic import alpha_dropout, dropout
+from jaxops._stochastic import alpha_dropout
 
 __all__ = [
     "AlphaDropout",

@@ -10,7 +10,8 @@ from jax import Array
 from jaxops._base.checks import as_int, is_floating, shape_of
 from jaxops._base.settings import is_plain
 from jaxops._base.types import Function, Input
-from jaxops._stochastic import as_switch, needs_key, rrelu
+from jaxops._math.masks import as_switch, needs_key
+from jaxops._stochastic import rrelu
 
 KeySource = Callable[[], Array]
 _LABEL_OPTIONS = ("reduction", "ignore_index", "class_weights")

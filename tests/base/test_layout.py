@@ -13,7 +13,7 @@ import pytest
 import jaxops
 
 PACKAGE = Path(jaxops.__file__).parent
-OPERATORS = {"_activations", "_stochastic", "_losses", "_norms", "_embedding"}
+OPERATORS = {"_activations", "_dropout", "_stochastic", "_losses", "_norms", "_embedding"}
 LAYERS = [
     {"__init__", "nnx", "linen", "demo"},
     {"_backends"},
