@@ -40,7 +40,8 @@ def fused(
         for head in heads
     )
     leaves, tree = flatten((heads, given, skippable))
-    options = options._replace(devices=visible_devices(*jax.tree.leaves(heads)))
+    devices, (weight, *_) = visible_devices(*jax.tree.leaves(heads)), jax.tree.leaves(given.weights)
+    options = options._replace(devices=devices, one_loss_per_token=weight.shape[-1] == 1)
     results = fused_head(
         *tree.unflatten(vary_together(leaves)), objective=objective, options=options
     )
@@ -136,9 +137,7 @@ def _with_rule(
         wanted: Tree, heads: tuple[Head, ...], given: Given, needed: Tree
     ) -> tuple[Tree, Tree]:
         wanted[1].check_wanted()
-        plan, reason = choose_plan(
-            objective, options, shapes, wanted[0], wanted[1], needed is not None
-        )
+        plan, reason = choose_plan(options, shapes, wanted[0], wanted[1], needed is not None)
         if any_leaf(wanted):
             logger.debug("The gradient of %s takes the plan %r, because %s.", label, plan, reason)
         else:
@@ -159,7 +158,7 @@ def _with_rule(
         d_weights = d_terms = None
         if d_losses is not None:
             d_weights, d_terms = jax.vjp(weigh, given.weights, found.summary.terms)[1](d_losses)
-        plan, _ = choose_plan(objective, options, shapes, wanted[0], wanted[1], needed is not None)
+        plan, _ = choose_plan(options, shapes, wanted[0], wanted[1], needed is not None)
         if plan != "recompute" and not jax.tree.leaves(d_statistics):
             d_losses = options.classes.across_shards(d_losses)
             if plan == "accumulate":  # It scales before it rounds, for float16's sake.

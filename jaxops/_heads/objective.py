@@ -7,11 +7,23 @@ from typing import ClassVar, NamedTuple
 import jax
 from jax import Array
 
+from jaxops._base.opaque import computed_once
 from jaxops._base.trees import all_present, any_leaf, sum_of_present
 from jaxops._base.types import Shape, Tree
 from jaxops._math.classes import Classes
-from jaxops._math.logits import Logits
+from jaxops._math.logits import Adjustment, Logits
 from jaxops._math.products import zero_absorbs_nan
+
+
+class Targets(NamedTuple):
+    """A loss's checked arguments that say what each sample should be, and how much it counts."""
+
+    labels: Array | None
+    ignore_index: Array | None
+    class_weights: Array | None
+    sample_weights: Array | None
+    where: Array | None
+    scalars: dict[str, Array]  # The options that are on, by name.
 
 
 class Given(NamedTuple):
@@ -73,7 +85,13 @@ class Objective(abc.ABC):
     """
 
     reads: ClassVar[Shape] = (0,)
-    several_labels: ClassVar[bool] = False  # If so, a token has a loss for each.
+
+    def prepare(self, weights: Array, targets: Targets, classes: Classes, shape: Shape) -> Given:
+        """Arranges what `weigh_rows` found for logits of `shape`. By default there is one term."""
+        softcap, temperature = map(targets.scalars.get, ("softcap", "temperature"))
+        labels = jax.tree.map(computed_once, targets.labels)
+        adjustment = Adjustment(targets.where, softcap, temperature)
+        return Given(weights, labels, None, (adjustment,), classes.indices(shape))
 
     @abc.abstractmethod
     def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:

@@ -31,7 +31,7 @@ LowRank = tuple[Input, Input]
 
 
 class Options(NamedTuple):
-    """All that is static about a call of the engine. It fills in the last two fields itself."""
+    """All that is static about a call of the engine. It fills in the last three fields itself."""
 
     transposed: tuple[bool, ...]  # For each head.
     precision: PrecisionLike
@@ -44,6 +44,7 @@ class Options(NamedTuple):
     hidden_is_whole: bool  # Whether an explicit mesh tells that no kernel is split along it.
     summed: bool = False
     devices: int | None = None  # None if no mesh tells.
+    one_loss_per_token: bool = True
 
     @property
     def possible_shards(self) -> int:

@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxops._base.trees import any_leaf
 from jaxops._heads.linear import Head
-from jaxops._heads.objective import Given, Objective
+from jaxops._heads.objective import Given
 from jaxops._heads.options import Options
 
 Plan = Literal["accumulate", "store", "recompute"]
@@ -38,7 +38,6 @@ def stored_classes(options: Options, heads: Sequence[Head], wanted: Sequence[Hea
 
 
 def choose_plan(
-    objective: Objective,
     options: Options,
     heads: Sequence[Head],
     wanted: Sequence[Head],
@@ -46,7 +45,7 @@ def choose_plan(
     packed: bool,
 ) -> tuple[Plan, str]:
     """Returns the plan and the reason. `wanted` and `given` flag the gradients asked for."""
-    if objective.several_labels:
+    if not options.one_loss_per_token:
         return "recompute", "the other plans need one loss per token"
     live = [i for i, head in enumerate(wanted) if any(head)]
     outputs = sorted(set(map(options.output_of, live)))

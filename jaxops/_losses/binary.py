@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._base.arrays import cast, working_dtype
+from jaxops._base.arrays import cast, with_rank, working_dtype
 from jaxops._base.checks import (
     ANYTHING,
     FINITE,
@@ -16,20 +16,19 @@ from jaxops._base.checks import (
     nan_unless,
     shape_of,
 )
+from jaxops._base.compiling import always_jit
 from jaxops._base.elementwise import Declared, elementwise
-from jaxops._base.types import Input, Shape
-from jaxops._losses.samples import Samples, weigh_samples
+from jaxops._base.types import Input
+from jaxops._heads.objective import Targets
+from jaxops._losses.evaluation import evaluate
 from jaxops._losses.scalars import check_scalars, harmless_if_unused
-from jaxops._losses.shell import Loss
 from jaxops._losses.targets import (
     Reduction,
-    Targets,
-    check_divisor,
-    check_ignore_index,
-    check_weighting,
+    as_targets,
+    check_weights,
     unmasked,
 )
-from jaxops._math.classes import Classes
+from jaxops._losses.weights import weigh_samples
 from jaxops._math.logistic import Logistic
 from jaxops._math.products import cleared, underflow_absorbs_inf, zero_absorbs_inf
 from jaxops._math.special import log1p_unit_interval, power_and_log
@@ -77,25 +76,31 @@ def _focal_losses(z: Array, y: Array, pos_weight: Array, weight: Array, gamma: A
     return _declare(z, y, pos_weight, weight, gamma)
 
 
-class _BinaryCrossEntropy(Loss):
-    """The loss of each logit. `pos_weight` travels as the targets' `class_weights`."""
-
-    def weigh(self, targets: Targets, shape: Shape, dtype: np.dtype) -> Samples:
-        labels, weights = targets.labels, targets.sample_weights
-        if targets.ignore_index is not None:
-            ignored = cast(labels, dtype) == cast(targets.ignore_index, dtype)
-            weights = jnp.where(ignored, 0, weigh_samples(weights, shape, "none", dtype).factor)
-        if (smoothing := targets.scalars.get("label_smoothing")) is not None:
+@always_jit("reduction")
+def _binary_cross_entropy(
+    logits: Array, pos_weight: Array, targets: Targets, reduction: Reduction
+) -> Array:
+    def weighted_losses(
+        operands: tuple[Array, Array], targets: Targets, dtype: np.dtype
+    ) -> tuple[Array, Array | None, None]:
+        (z, pos_weight), (labels, ignore_index, _, weights, _, scalars) = operands, targets
+        assert labels is not None
+        weights = with_rank(cast(1 if weights is None else weights, dtype), z.ndim)
+        if ignore_index is not None:
+            weights = jnp.where(cast(labels, dtype) == cast(ignore_index, dtype), 0, weights)
+        weights, scalars, divisor = weigh_samples(weights, scalars, z.shape, reduction)
+        if (smoothing := scalars.get("label_smoothing")) is not None:
             labels = cast(labels, dtype)
             labels += smoothing * jnp.where(UNIT_INTERVAL.contains(labels), 0.5 - labels, 0)
-        return weigh_samples(weights, shape, self.reduction, dtype)._replace(labels=labels)
+        arguments = z, labels, harmless_if_unused(pos_weight, FINITE, weights == 0), weights
+        if (gamma := scalars.get("focal_gamma")) is None:
+            return _losses.trace(*arguments), divisor, None
+        return _focal_losses.trace(*arguments, gamma), divisor, None
 
-    def evaluate(self, operands: Array, targets: Targets, samples: Samples) -> tuple[Array, None]:
-        pos_weight = harmless_if_unused(targets.class_weights, FINITE, samples.factor == 0)
-        arguments = (operands, samples.labels, pos_weight, samples.factor)
-        if (gamma := samples.scalars.get("focal_gamma")) is None:
-            return _losses.trace(*arguments), None
-        return _focal_losses.trace(*arguments, gamma), None
+    operands = logits, cast(pos_weight, working_dtype(logits.dtype))
+    return evaluate(
+        "binary_cross_entropy_with_logits", weighted_losses, operands, targets, None, reduction
+    )
 
 
 def binary_cross_entropy_with_logits(
@@ -148,24 +153,24 @@ def binary_cross_entropy_with_logits(
         raise ValueError(
             f"`labels` must have the shape of `logits`, {shape}, got {shape_of(labels)}."
         )
-    weights = check_weighting(reduction, sample_weights, shape)
+    scalars = check_scalars(label_smoothing=label_smoothing, focal_gamma=focal_gamma)
+    targets = as_targets(None, ignore_index, None, sample_weights, None, scalars)
+    targets = targets._replace(labels=as_real("labels", labels))
+    check_weights(targets, reduction, shape)
     pos_weight = as_parameter("pos_weight", 1.0 if pos_weight is None else pos_weight, FINITE)
     check_broadcasts_to("pos_weight", pos_weight, shape, "`logits`")
-    ignore_index = check_ignore_index(ignore_index)
-    known, ignored = concrete(labels), concrete(ignore_index)
+    known, ignored = concrete(labels), concrete(targets.ignore_index)
     if known is not None and ignored is not None:
         known = known.astype(working_dtype(known.dtype), copy=False)
         outside = (known < 0) | (known > 1)
         if (
             outside.any()
-            and (bad := known[unmasked(outside & (known != ignored.item()), weights)]).size
+            and (
+                bad := known[unmasked(outside & (known != ignored.item()), targets.sample_weights)]
+            ).size
         ):
             raise ValueError(
                 f"`labels` must be in [0, 1], got {bad[0]}. Mask padding with `sample_weights` or "
                 "`ignore_index`."
             )
-    targets = Targets(labels, ignore_index, None, weights)
-    check_divisor(reduction, targets)
-    scalars = check_scalars(label_smoothing=label_smoothing, focal_gamma=focal_gamma)
-    loss = _BinaryCrossEntropy("binary_cross_entropy_with_logits", reduction, Classes(()))
-    return loss(logits, targets._replace(class_weights=pos_weight, scalars=scalars))
+    return _binary_cross_entropy(logits, pos_weight, targets, reduction)

@@ -26,6 +26,7 @@ from jaxops._base.checks import (
     as_array,
     as_axis,
     as_real,
+    check_per_class,
     is_floating,
     nan_unless,
     shape_of,
@@ -33,17 +34,14 @@ from jaxops._base.checks import (
 from jaxops._base.elementwise import Declared, elementwise
 from jaxops._base.trees import sum_of_present
 from jaxops._base.types import Input, Shape, Tree
-from jaxops._heads.objective import Given, Summary
-from jaxops._losses.on_logits import OnLogits
-from jaxops._losses.samples import Samples
+from jaxops._heads.objective import Given, Objective, Summary, Targets
+from jaxops._losses.evaluation import loss_on_logits
 from jaxops._losses.scalars import check_scalars
-from jaxops._losses.shell import RowLoss
 from jaxops._losses.targets import (
     Reduction,
-    Targets,
-    check_class_weights,
-    check_targets,
-    check_unlabelled,
+    as_targets,
+    check_labels,
+    check_weights,
     check_where,
     without_axis,
 )
@@ -107,42 +105,42 @@ def _z_loss_root(softmax: PivotedSoftmax, given: Given) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class CrossEntropy(RowLoss):
+class CrossEntropy(Objective):
     """Cross-entropy against labels, which are `given.tokens`, or against soft targets."""
 
     with_statistics: bool = False
 
-    def inputs(self, samples: Samples, classes: Classes, shape: Shape) -> Given:
-        factor, where, dtype = samples.factor, samples.where, samples.factor.dtype
-        options = map(samples.scalars.get, ("label_smoothing", "z_loss", "focal_gamma"))
-        smoothing, z_loss, gamma = options
-        is_soft = is_floating(samples.labels.dtype)
-        given = super().inputs(
-            samples._replace(labels=None) if is_soft else samples, classes, shape
-        )
-        weight, mass = given.weights, None
+    def prepare(self, weights: Array, targets: Targets, classes: Classes, shape: Shape) -> Given:
+        labels, _, class_weights, factor, where, scalars = targets
+        assert labels is not None
+        assert factor is not None
+        smoothing, z_loss, gamma = map(scalars.get, ("label_smoothing", "z_loss", "focal_gamma"))
+        is_soft, dtype = is_floating(labels.dtype), weights.dtype
+        hard = targets._replace(labels=None) if is_soft else targets
+        given = super().prepare(weights, hard, classes, shape)
+        mass = None
 
         exists = only_where(jnp.ones(classes.one_row(shape), dtype), where, 0)
         count = classes.count(exists.size) if where is None else jnp.maximum(classes.sum(exists), 1)
         if is_soft:
-            bad = classes.any(~jnp.isfinite(samples.labels))
-            mass = cleared(cast(samples.labels, dtype), given.masked, bad)
+            bad = classes.any(~jnp.isfinite(labels))
+            mass = cleared(cast(labels, dtype), given.masked, bad)
             if where is not None:
                 factor *= nan_unless(given.masked | ~classes.any((mass != 0) & ~where), dtype)
             if smoothing is not None:
                 mass = (1 - smoothing) * mass + smoothing / count * exists
-            weights = Terms(spread=factor)
+            per_term = Terms(spread=factor)
         elif smoothing is None:
-            weights = Terms(labelled=weight)
+            per_term = Terms(labelled=weights)
         else:
-            spread = factor * samples.class_unit * (smoothing / count)
-            mass, weights = exists, Terms(weight * (1 - smoothing), spread)
-        if mass is not None and (each := samples.class_weights) is not None:
+            spread = factor * (smoothing / count)
+            mass, per_term = exists, Terms(weights * (1 - smoothing), spread)
+        if mass is not None and class_weights is not None:
             unused = (mass == 0) | (given.masked if is_soft else smoothing == 0)
-            mass = mass * cleared(each, unused, ~jnp.isfinite(each))
+            mass = mass * cleared(class_weights, unused, ~jnp.isfinite(class_weights))
         if z_loss is not None:
-            weights = weights._replace(z_loss=weight * z_loss)
-        return given._replace(weights=weights, parameters=_Parameters(mass, gamma))
+            per_term = per_term._replace(z_loss=weights * z_loss)
+        return given._replace(weights=per_term, parameters=_Parameters(mass, gamma))
 
     def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
         (z,), labels, (mass, gamma) = logits, given.tokens, given.parameters
@@ -196,19 +194,6 @@ class CrossEntropy(RowLoss):
             surprise = denominator.log_probabilities(z.values) + softmax.entropy
             parts.append(-d_entropy / total * underflow_absorbs_inf(e, surprise))
         return [sum_of_present(*parts)], _Parameters(d_mass, d_gamma)
-
-
-def _check_soft_targets(targets: Targets, reduction: Reduction, shape: Shape, axis: int) -> Targets:
-    if targets.labels.shape != shape:
-        raise TypeError(
-            f"Float `labels` are soft targets and must have the shape of `logits`, {shape}, got "
-            f"{targets.labels.shape}. For class indices, use astype(int)."
-        )
-    if targets.ignore_index is not None:
-        raise ValueError(
-            "`ignore_index` needs integer labels. Mask soft targets with `sample_weights`."
-        )
-    return check_unlabelled(targets, reduction, without_axis(shape, axis))
 
 
 def cross_entropy(
@@ -269,15 +254,24 @@ def cross_entropy(
     logits = as_real("logits", logits)
     shape = shape_of(logits)
     axis = as_axis("axis", axis, len(shape))
-    class_weights = check_class_weights(class_weights, shape[axis])
     scalars = check_scalars(
         label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap, focal_gamma=focal_gamma
     )
-    labels = as_array("labels", labels)
-    targets = Targets(labels, ignore_index, class_weights, sample_weights, where, scalars)
-    if is_floating(targets.labels.dtype):
-        targets = _check_soft_targets(targets, reduction, shape, axis)
+    targets = as_targets(labels, ignore_index, class_weights, sample_weights, where, scalars)
+    check_per_class("class_weights", targets.class_weights, shape[axis])
+    samples, given = without_axis(shape, axis), as_array("labels", labels)
+    if not is_floating(given.dtype):
+        targets = check_labels(targets, reduction, samples, shape[axis])
+    elif given.shape != shape:
+        raise TypeError(
+            f"Float `labels` are soft targets and must have the shape of `logits`, {shape}, got "
+            f"{given.shape}. For class indices, use astype(int)."
+        )
+    elif ignore_index is not None:
+        raise ValueError(
+            "`ignore_index` needs integer labels. Mask soft targets with `sample_weights`."
+        )
     else:
-        targets = check_targets(targets, reduction, without_axis(shape, axis), shape[axis])
-    loss = OnLogits("cross_entropy", reduction, Classes((axis,)), CrossEntropy())
-    return loss((logits,), check_where(targets, shape, axis))
+        check_weights(targets._replace(class_weights=None), reduction, samples)
+    check_where(targets, shape, axis)
+    return loss_on_logits("cross_entropy", CrossEntropy(), (logits,), targets, axis, reduction)

@@ -29,15 +29,19 @@ from jaxops._base.checks import (
     shape_of,
 )
 from jaxops._base.types import Input, Shape, Tree
-from jaxops._heads.objective import Given, Summary
+from jaxops._heads.objective import Given, Objective, Summary, Targets
 from jaxops._heads.options import LowRank, Optimize, check_heads
 from jaxops._losses.cross_entropy import CrossEntropy
+from jaxops._losses.evaluation import loss_on_logits
 from jaxops._losses.on_heads import loss_on_heads
-from jaxops._losses.on_logits import OnLogits
-from jaxops._losses.samples import Samples
 from jaxops._losses.scalars import check_scalars
-from jaxops._losses.shell import RowLoss
-from jaxops._losses.targets import Reduction, Targets, check_unlabelled, check_where, without_axis
+from jaxops._losses.targets import (
+    Reduction,
+    as_targets,
+    check_weights,
+    check_where,
+    without_axis,
+)
 from jaxops._math.classes import Classes
 from jaxops._math.denominators import SplitDenominator
 from jaxops._math.logits import Adjustment, Logits
@@ -74,17 +78,17 @@ class _Side(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Divergence(RowLoss):
+class Divergence(Objective):
     """The divergence of a student's logits, which come first, from a teacher's."""
 
     reads = (0, 1)
     beta: float
 
-    def inputs(self, samples: Samples, classes: Classes, shape: Shape) -> Given:
-        caps = map(samples.scalars.get, ("softcap", "teacher_softcap"))
-        temperature = samples.scalars.get("temperature")
-        adjustments = tuple(Adjustment(samples.where, cap, temperature) for cap in caps)
-        return Given(samples.factor, adjustments=adjustments)
+    def prepare(self, weights: Array, targets: Targets, classes: Classes, shape: Shape) -> Given:
+        caps = map(targets.scalars.get, ("softcap", "teacher_softcap"))
+        temperature = targets.scalars.get("temperature")
+        adjustments = tuple(Adjustment(targets.where, cap, temperature) for cap in caps)
+        return Given(weights, adjustments=adjustments)
 
     def _sides(
         self, logits: Sequence[Logits], denominators: Sequence[SplitDenominator]
@@ -138,17 +142,17 @@ def _check_beta(beta: float) -> Divergence:
 
 
 @dataclasses.dataclass(frozen=True)
-class Distillation(RowLoss):
+class Distillation(Objective):
     """A divergence plus the student's cross-entropy. Weights and terms are pairs, in that order."""
 
     reads = (0, 1, 0)  # The student is read again, without the temperature.
     divergence: Divergence
 
-    def inputs(self, samples: Samples, classes: Classes, shape: Shape) -> Given:
-        soft = self.divergence.inputs(samples, classes, shape)
-        factor = samples.factor * samples.scalars["label_weight"]
-        labelled = samples._replace(factor=factor, scalars=samples.scalars | {"temperature": None})
-        hard = CrossEntropy().inputs(labelled, classes, shape)
+    def prepare(self, weights: Array, targets: Targets, classes: Classes, shape: Shape) -> Given:
+        soft = self.divergence.prepare(weights, targets, classes, shape)
+        unscaled = {name: value for name, value in targets.scalars.items() if name != "temperature"}
+        weights, targets = weights * unscaled["label_weight"], targets._replace(scalars=unscaled)
+        hard = CrossEntropy().prepare(weights, targets, classes, shape)
         adjustments = soft.adjustments + hard.adjustments
         return hard._replace(weights=(soft.weights, hard.weights), adjustments=adjustments)
 
@@ -217,12 +221,11 @@ def distillation_loss(
         )
     axis = as_axis("axis", axis, len(shape))
     scalars = check_scalars(temperature=temperature)
-    targets = Targets(sample_weights=sample_weights, where=where, scalars=scalars)
-    targets = check_where(
-        check_unlabelled(targets, reduction, without_axis(shape, axis)), shape, axis
-    )
-    loss = OnLogits("distillation_loss", reduction, Classes((axis,)), _check_beta(beta))
-    return loss((logits, teacher_logits), targets)
+    targets = as_targets(sample_weights=sample_weights, where=where, scalars=scalars)
+    check_weights(targets, reduction, without_axis(shape, axis))
+    check_where(targets, shape, axis)
+    both = logits, teacher_logits
+    return loss_on_logits("distillation_loss", _check_beta(beta), both, targets, axis, reduction)
 
 
 def linear_distillation_loss(
@@ -298,5 +301,5 @@ def linear_distillation_loss(
         raise ValueError("`ignore_index` and `label_weight` need `labels`. Pass them too.")
     divergence = _check_beta(beta)
     objective = Distillation(divergence) if "label_weight" in scalars else divergence
-    targets = Targets(labels, ignore_index, None, sample_weights, where, scalars)
-    return loss_on_heads("linear_distillation_loss", objective, heads, options, reduction, targets)
+    given = labels, ignore_index, None, sample_weights, where, scalars
+    return loss_on_heads("linear_distillation_loss", objective, heads, options, reduction, *given)

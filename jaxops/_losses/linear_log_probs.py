@@ -10,7 +10,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from jaxops._base.checks import as_array, as_bool
+from jaxops._base.checks import as_array, as_bool, shape_of
 from jaxops._base.trees import sum_of_present
 from jaxops._base.types import Input, Tree
 from jaxops._heads.objective import Given, Summary
@@ -42,8 +42,6 @@ class SeveralLabels(CrossEntropy):
     With a cotangent `g` for each label, the logits' gradient is `sum(g) * p`, less each `g` at its
     label. Only the predicted class can have `p` near 1, so only its part is written not to cancel.
     """
-
-    several_labels = True
 
     def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
         (z,) = logits
@@ -143,16 +141,18 @@ def linear_log_probs(
         >>> print(jaxops.linear_log_probs(logits, jnp.eye(3), jnp.array([1]), temperature=0.5))
         [-4.0206]
     """
-    shape = as_array("labels", labels).shape
-    if (has_several := len(shape) == as_array("x", x).ndim > 0) and shape[-1] == 0:
+    labels, return_stats = as_array("labels", labels), as_bool("return_stats", return_stats)
+    shape = shape_of(labels)
+    label_axes = shape[-1:] if len(shape) == as_array("x", x).ndim else ()
+    if label_axes == (0,):
         raise ValueError(f"`labels` must name at least one class per token, got shape {shape}.")
-    objective = SeveralLabels if has_several else CrossEntropy
-    return head_loss(
+    found = head_loss(
         "linear_log_probs",
-        objective(as_bool("return_stats", return_stats)),
+        (CrossEntropy if label_axes in ((), (1,)) else SeveralLabels)(return_stats),
         x,
         kernel,
         labels,
+        label_axes=label_axes,
         reduction="none",
         ignore_index=ignore_index,
         sample_weights=-1.0,  # A log-probability is a loss under this weight.
@@ -167,3 +167,8 @@ def linear_log_probs(
         optimize=optimize,
         chunk_size=chunk_size,
     )
+    if label_axes != (1,):
+        return found
+    if not return_stats:  # An axis of size 1 was dropped as if it were that of the classes.
+        return found[..., None]
+    return found[0][..., None], found[1]._replace(log_probs=found[1].log_probs[..., None])

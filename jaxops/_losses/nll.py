@@ -1,65 +1,89 @@
 """The negative log-likelihood of probabilities or log-probabilities."""
 
-import dataclasses
+import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxops._base.arrays import cast, working_dtype
+from jaxops._base.arrays import at_least, at_most, cast, slope_only, working_dtype
 from jaxops._base.autodiff import apply_rule
-from jaxops._base.checks import as_axis, as_bool, as_real, nan_unless, shape_of
-from jaxops._base.types import Input, Real, Tree
-from jaxops._losses.samples import Samples
-from jaxops._losses.shell import Loss
+from jaxops._base.checks import (
+    as_axis,
+    as_bool,
+    as_real,
+    check_per_class,
+    nan_unless,
+    shape_of,
+)
+from jaxops._base.compiling import always_jit
+from jaxops._base.types import Input, Real
+from jaxops._heads.objective import Targets
+from jaxops._losses.evaluation import evaluate
 from jaxops._losses.targets import (
     Reduction,
-    Targets,
-    check_class_weights,
-    check_targets,
+    as_targets,
+    check_labels,
     labelled_entries,
     without_axis,
 )
+from jaxops._losses.weights import weigh_rows
 from jaxops._math.classes import Classes
 from jaxops._math.products import cleared, zero_absorbs_nan
 
 _LOWEST, _HIGHEST = -0.001, 1.01
 
 
-def _clamped_log_loss(p: Array, half: bool) -> tuple[Array, Array]:
-    """Returns a probability's loss and its slope, which by design is not 0 under the clamp."""
-    value_floor, slope_floor = (6.104e-5, 6.104e-5) if half else (1e-7, 1e-10)
-    validity = nan_unless((p >= _LOWEST) & (p <= _HIGHEST), p.dtype)
-    floored = jnp.where(p < slope_floor, slope_floor, p)
-    # An antiderivative of the slope, so that differentiating the value agrees with the rule.
-    surrogate = jnp.where(p < slope_floor, -p / slope_floor, -jnp.log(floored))
-    value = lax.stop_gradient(-jnp.log(jnp.maximum(p, value_floor)))
-    return (value + (surrogate - lax.stop_gradient(surrogate))) * validity, -validity / floored
+def _negative_log(p: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """Returns `-log(max(p, 1e-7))` and its slope, `-1 / max(p, 1e-10)`, which is never 0."""
+    value_floor, slope_floor = (6.104e-5, 6.104e-5) if dtype == np.float16 else (1e-7, 1e-10)
+    floored = at_least(p, slope_floor)
+    unclamped = -jnp.log(floored)
+    # This has that slope, so that differentiating the value agrees with the rule.
+    antiderivative = jnp.where(p < slope_floor, -p / slope_floor, unclamped)
+    value = lax.stop_gradient(at_most(unclamped, -math.log(value_floor)))
+    return value + slope_only(antiderivative), -1 / floored
 
 
-@dataclasses.dataclass(frozen=True)
-class _NegativeLogLikelihood(Loss):
-    log_probs: bool
+def _losses(x: Array, labels: Array, masked: Array, classes: Classes, log_probs: bool) -> Array:
+    """Returns each sample's loss. The backward pass keeps its label and its slope, and not `x`."""
+    shape, dtype = x.shape, x.dtype
 
-    def evaluate(self, operands: Array, targets: Targets, samples: Samples) -> tuple[Array, None]:
-        shape, dtype = operands.shape, operands.dtype
+    def forward(
+        _: object, x: Array, labels: Array, masked: Array
+    ) -> tuple[Array, tuple[Array, Array]]:
+        p = cast(classes.pick(x, labels), working_dtype(dtype))
+        if log_probs:
+            return -p, (labels, -jnp.ones_like(p))
+        bad = ~((p >= _LOWEST) & (p <= _HIGHEST))
+        loss, slope = _negative_log(cleared(p, masked, bad, 1), dtype)
+        validity = nan_unless(masked | ~bad, p.dtype)
+        return loss * validity, (labels, cleared(slope * validity, masked, bad))
 
-        def forward(_: Tree, x: Array, labels: Array, masked: Array) -> tuple[Array, Tree]:
-            p = cast(self.classes.pick(x, labels), working_dtype(dtype))
-            if self.log_probs:
-                return -p, (labels, -jnp.ones_like(p))
-            bad = ~((p >= _LOWEST) & (p <= _HIGHEST))
-            loss, slope = _clamped_log_loss(cleared(p, masked, bad, 1), dtype == jnp.float16)
-            return loss, (labels, cleared(slope, masked, bad))
+    def backward(_: object, saved: tuple[Array, Array], g: Array) -> tuple[Array, None, None]:
+        labels, slope = saved
+        at_label = cast(g * slope, dtype)
+        elsewhere = jnp.where(labels < 0, at_label, 0)  # A bad label makes its whole row NaN.
+        return jnp.where(classes.indices(shape) == labels, at_label, elsewhere), None, None
 
-        def backward(_: Tree, saved: Tree, cotangent: Array) -> tuple[Array, None, None]:
-            labels, slope = saved
-            gradient = cast(cotangent * slope, dtype)
-            elsewhere = jnp.where(labels < 0, gradient, 0)  # A bad label makes its whole row NaN.
-            return jnp.where(self.classes.indices(shape) == labels, gradient, elsewhere), None, None
+    return apply_rule(forward, backward, x, labels, masked)
 
-        weights = samples.factor * samples.class_weight
-        losses = apply_rule(forward, backward, operands, samples.labels, weights == 0)
-        return zero_absorbs_nan(weights, losses), None
+
+@always_jit("axis", "reduction", "log_probs")
+def _nll_loss(
+    x: Array, targets: Targets, axis: int, reduction: Reduction, log_probs: bool
+) -> Array:
+    classes = Classes((axis,))
+
+    def weighted_losses(
+        x: Array, targets: Targets, dtype: np.dtype
+    ) -> tuple[Array, Array | None, None]:
+        weights, targets, divisor = weigh_rows(targets, classes, x.shape, reduction, dtype)
+        assert targets.labels is not None
+        losses = _losses(x, targets.labels, weights == 0, classes, log_probs)
+        return zero_absorbs_nan(weights, losses), divisor, None
+
+    return evaluate("nll_loss", weighted_losses, x, targets, axis, reduction)
 
 
 def _check_probabilities(x: Real, targets: Targets, axis: int) -> None:
@@ -120,10 +144,9 @@ def nll_loss(
     log_probs = as_bool("log_probs", log_probs)
     shape = shape_of(x)
     axis = as_axis("axis", axis, len(shape))
-    given = Targets(
-        labels, ignore_index, check_class_weights(class_weights, shape[axis]), sample_weights
-    )
-    targets = check_targets(given, reduction, without_axis(shape, axis), shape[axis])
+    targets = as_targets(labels, ignore_index, class_weights, sample_weights)
+    check_per_class("class_weights", targets.class_weights, shape[axis])
+    targets = check_labels(targets, reduction, without_axis(shape, axis), shape[axis])
     if not log_probs:
         _check_probabilities(x, targets, axis)
-    return _NegativeLogLikelihood("nll_loss", reduction, Classes((axis,)), log_probs)(x, targets)
+    return _nll_loss(x, targets, axis, reduction, log_probs)

@@ -1,10 +1,9 @@
 """Runs an objective on the logits of fused heads."""
 
-import dataclasses
 import functools
 import operator
 from collections.abc import Hashable, Mapping
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +12,28 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxops._base.arrays import cast
-from jaxops._base.checks import as_array, as_mask, as_real, is_floating, nan_unless, shape_of
-from jaxops._base.trees import all_present
+from jaxops._base.checks import (
+    as_array,
+    is_floating,
+    nan_unless,
+    shape_of,
+)
+from jaxops._base.compiling import always_jit
 from jaxops._base.types import Input, Shape, Tree
 from jaxops._heads.engine import fused
 from jaxops._heads.linear import Head, projected
+from jaxops._heads.objective import Given, Objective, Targets
 from jaxops._heads.options import LowRank, Optimize, Options, check_heads, check_vector
-from jaxops._losses.samples import Samples
+from jaxops._losses.evaluation import evaluate
 from jaxops._losses.scalars import check_per_token, check_scalars, in_dtype
-from jaxops._losses.shell import Loss, RowLoss
-from jaxops._losses.targets import Reduction, Targets, check_targets, check_unlabelled, check_where
+from jaxops._losses.targets import (
+    Reduction,
+    as_targets,
+    check_labels,
+    check_weights,
+    check_where,
+)
+from jaxops._losses.weights import aligned, weigh_rows
 from jaxops._math.products import cleared, zero_absorbs_nan
 
 _LARGEST_SAFE = 1e18  # Activations below this cannot overflow a float32 logit by themselves.
@@ -44,108 +55,107 @@ class HeadKeywords(TypedDict, total=False):
     chunk_size: int | None
 
 
-@dataclasses.dataclass(frozen=True)
-class OnHeads(Loss):
-    """A loss whose operands are a tuple of heads."""
+@always_jit("name", "objective", "options", "reduction", "weights_are_constant")
+def _loss_on_heads(
+    name: str,
+    objective: Objective,
+    heads: tuple[Head, ...],
+    targets: Targets,
+    options: Options,
+    reduction: Reduction,
+    weights_are_constant: bool,
+) -> Tree:
+    classes, shape = options.classes, options.logits_shape(heads)
+    may_mask = bool(jax.tree.leaves(targets[1:4]))  # By `ignore_index`, or by either weights.
+    may_skip = weights_are_constant or targets.ignore_index is not None
+    options = options._replace(summed=reduction != "none")
 
-    objective: RowLoss
-    options: Options
-    weights_are_constant: bool  # Booleans and integers are. A float of 0 may have a gradient.
-
-    def shape(self, operands: Tree) -> Shape:
-        return self.options.logits_shape(operands)
-
-    def weigh(self, targets: Targets, shape: Shape, dtype: np.dtype) -> Samples:
-        if self.objective.several_labels:
-            return self._weigh_several(targets, shape, dtype)
-        samples = super().weigh(targets, shape, dtype)
-        if samples.divisor is None:
-            return samples
-        # With a mean's divisor in the factors, a stored gradient is rounded once, as it is made.
-        return samples._replace(factor=samples.factor / samples.divisor, divisor=None)
-
-    def _weigh_several(self, targets: Targets, shape: Shape, dtype: np.dtype) -> Samples:
-        """Weighs each label as a token of its own, then puts a token's labels in one row."""
-        samples = super().weigh(targets, (*targets.labels.shape, shape[-1]), dtype)
-        per_label = ("factor", "labels", "masked", "ignored", "class_weight")
-        folded = {name: getattr(samples, name)[..., 0] for name in per_label}
-        where = None if samples.where is None else samples.where[..., 0, :]
-        return samples._replace(**folded, where=where)
-
-    def evaluate(self, operands: Tree, targets: Targets, samples: Samples) -> tuple[Array, Tree]:
-        given = self.objective.inputs(samples, self.classes, self.shape(operands))
-        masked, heads = samples.masked, operands[: self.options.outputs]
-        if jax.tree.leaves((targets.ignore_index, targets.class_weights, targets.sample_weights)):
-            # A masked token's NaN would reach the kernel's gradient, so it is cleared beforehand.
-            safe = (jnp.abs(cast(head.x, samples.factor.dtype)) < _LARGEST_SAFE for head in heads)
-            bad = ~functools.reduce(operator.and_, (jnp.all(s, -1, keepdims=True) for s in safe))
-            unweighted = jnp.all(given.masked, -1, keepdims=True)
-            clear = functools.partial(cleared, masked=unweighted, bad=bad)
-            heads = tuple(head._replace(x=clear(head.x)) for head in heads)
-            masked = None if masked is None else masked | (unweighted & bad)
-            given = given._replace(weights=jax.tree.map(clear, given.weights))
-        skipped = None
-        if self.weights_are_constant or targets.ignore_index is not None:
-            flags = samples.masked if self.weights_are_constant else samples.ignored
-            skipped = jnp.all(all_present(flags, given.masked), -1, keepdims=True)
-        options = self.options._replace(summed=self.reduction != "none")
-        if options.adapted:
-            a, b, _ = operands[-1]
+    def weighted_losses(
+        heads: tuple[Head, ...], targets: Targets, dtype: np.dtype
+    ) -> tuple[Array, None, Tree]:
+        unweighed, skippable = aligned(targets, classes, shape, dtype)
+        masked = jnp.asarray(unweighed.sample_weights) == 0  # Whatever the class weights are.
+        skippable = masked if weights_are_constant else skippable
+        weights, targets, divisor = weigh_rows(targets, classes, shape, reduction, dtype)
+        given = objective.prepare(weights, targets, classes, shape)
+        if divisor is not None:  # With it in the weights, a stored gradient is rounded only once.
+            given = given._replace(weights=jax.tree.map(lambda w: w / divisor, given.weights))
+        heads, adapter = heads[: options.outputs], heads[options.outputs :]
+        if may_mask:
+            heads, given, is_cleared = _without_masked_nan(heads, given, dtype)
+            masked |= is_cleared
+        for a, b, _ in adapter:
             heads = (
                 *heads,
                 Head(projected(heads[0].x, a, options.precision, options.dtype), b, None),
             )
-        losses, statistics = fused(self.objective, heads, given, options, skipped)
+        skippable = jnp.all(skippable & given.masked, -1, keepdims=True)
+        losses, statistics = fused(
+            objective, heads, given, options, skippable if may_skip else None
+        )
+        shown = functools.partial(_shown, masked=masked, targets=targets)
+        return losses, None, jax.tree.map(shown, statistics)
 
-        def shown(statistic: Array) -> Array:
-            axes = () if statistic.shape == masked.shape else (-1,)  # Of a label, or of a token.
-            hidden, known = (jnp.all(a, axes, keepdims=True) for a in (masked, samples.labels >= 0))
-            if not is_floating(dtype := statistic.dtype):
-                return jnp.where(hidden, -1, statistic)
-            validity = in_dtype(samples.scalars, dtype)[1] * nan_unless(known, dtype)
-            return zero_absorbs_nan(cast(~hidden, dtype) * validity, statistic)
+    return evaluate(name, weighted_losses, heads, targets, len(shape) - 1, reduction)
 
-        statistics = jax.tree.map(shown, statistics)
-        if self.objective.several_labels:  # The caller drops the axis of the classes.
-            losses = losses[..., None, :]
-            if statistics is not None:
-                statistics = statistics._replace(log_probs=statistics.log_probs[..., None, :])
-        return losses, statistics
+
+def _without_masked_nan(
+    heads: tuple[Head, ...], given: Given, dtype: np.dtype
+) -> tuple[tuple[Head, ...], Given, Array]:
+    """Zeroes each masked token whose NaN would reach the kernel's gradient, and says which."""
+    safe = (jnp.abs(cast(head.x, dtype)) < _LARGEST_SAFE for head in heads)
+    bad = ~functools.reduce(operator.and_, (jnp.all(s, -1, keepdims=True) for s in safe))
+    masked = jnp.all(given.masked, -1, keepdims=True)
+    clear = functools.partial(cleared, masked=masked, bad=bad)
+    heads = tuple(head._replace(x=clear(head.x)) for head in heads)
+    return heads, given._replace(weights=jax.tree.map(clear, given.weights)), masked & bad
+
+
+def _shown(statistic: Array, masked: Array, targets: Targets) -> Array:
+    """Makes a statistic 0 or -1 where its label or token is masked, and NaN for bad input."""
+    axes = () if statistic.shape == masked.shape else (-1,)
+    is_good = jnp.asarray(targets.labels) >= 0
+    masked, is_good = (jnp.all(each, axes, keepdims=True) for each in (masked, is_good))
+    if not is_floating(dtype := statistic.dtype):
+        return jnp.where(masked, -1, statistic)
+    validity = in_dtype(targets.scalars, dtype)[1] * nan_unless(is_good, dtype)
+    return zero_absorbs_nan(cast(~masked, dtype) * validity, statistic)
 
 
 def loss_on_heads(
     name: str,
-    objective: RowLoss,
+    objective: Objective,
     heads: tuple[Head, ...],
     options: Options,
     reduction: Reduction,
-    targets: Targets,
+    *given: Any,
+    label_axes: Shape = (),
 ) -> Tree:
-    """Checks the targets of checked heads, and computes the loss."""
-    classes = options.classes
+    """Computes a loss of checked heads. `given` are the arguments of `as_targets`.
+
+    The labels have the shape of the tokens, and then `label_axes`.
+    """
+    targets, classes, weights = as_targets(*given), options.classes, given[3]
     *tokens, length = options.logits_shape(heads)
-    if objective.several_labels:
-        tokens.append(targets.labels.shape[-1])
-    mask = targets.sample_weights
-    is_constant = mask is not None and not is_floating(as_array("sample_weights", mask).dtype)
-    weights = targets.class_weights
-    weights = None if weights is None else as_real("class_weights", weights)
+    samples = *tokens, *label_axes
     targets = targets._replace(
-        class_weights=check_vector("class_weights", weights, length, classes),
-        where=check_vector("where", as_mask("where", targets.where), length, classes),
+        class_weights=check_vector("class_weights", targets.class_weights, length, classes),
+        where=check_vector("where", targets.where, length, classes),
     )
     if targets.labels is None:
-        targets = check_unlabelled(targets, reduction, tuple(tokens))
+        check_weights(targets, reduction, samples)
     else:
-        targets = check_targets(targets, reduction, tuple(tokens), classes.count(length))
+        targets = check_labels(targets, reduction, samples, classes.count(length))
     if classes.axis_name is None:
-        targets = check_where(targets, (*tokens, length), len(tokens))
-    return OnHeads(name, reduction, classes, objective, options, is_constant)(heads, targets)
+        check_where(targets, (*samples, length), len(samples))
+    # Booleans and integers have no gradient. A float of 0 may have one, so it is not skippable.
+    is_constant = weights is not None and not is_floating(as_array("sample_weights", weights).dtype)
+    return _loss_on_heads(name, objective, heads, targets, options, reduction, is_constant)
 
 
 def head_loss(
     name: str,
-    objective: RowLoss,
+    objective: Objective,
     x: Input,
     kernel: Input,
     labels: Input,
@@ -155,10 +165,11 @@ def head_loss(
     class_weights: Input | None = None,
     sample_weights: Input | None = None,
     where: Input | None = None,
-    scalars: Mapping[str, Tree] | None = None,
+    scalars: Mapping[str, Any] | None = None,
     bias: Input | None = None,
     transposed: bool = False,
-    **options: Tree,
+    label_axes: Shape = (),
+    **options: Any,
 ) -> Tree:
     """Computes a loss of one head on integer labels, from the arguments that a user gave.
 
@@ -172,12 +183,6 @@ def head_loss(
         per_token["temperature"] = check_per_token(
             "temperature", scalars.pop("temperature"), tokens
         )
-    targets = Targets(
-        as_array("labels", labels),
-        ignore_index,
-        class_weights,
-        sample_weights,
-        where,
-        check_scalars(**scalars) | per_token,
-    )
-    return loss_on_heads(name, objective, heads, checked, reduction, targets)
+    scalars = check_scalars(**scalars) | per_token
+    given = as_array("labels", labels), ignore_index, class_weights, sample_weights, where, scalars
+    return loss_on_heads(name, objective, heads, checked, reduction, *given, label_axes=label_axes)

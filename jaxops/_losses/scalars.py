@@ -32,7 +32,7 @@ _OPTIONS = {
 }
 
 
-def check_scalars(**given: Input | None) -> dict[str, Real]:
+def check_scalars(**given: Input | None) -> dict[str, Array]:
     scalars = {}
     for name, value in given.items():
         domain, off = _OPTIONS[name]
@@ -43,7 +43,7 @@ def check_scalars(**given: Input | None) -> dict[str, Real]:
     return scalars
 
 
-def check_per_token(name: str, value: Input, tokens: Shape) -> Real:
+def check_per_token(name: str, value: Input, tokens: Shape) -> Array:
     """Checks an option that differs between tokens, and gives it the rank of the logits."""
     array = as_parameter(name, value, _OPTIONS[name][0])
     if array.ndim != len(tokens):

@@ -1,11 +1,12 @@
 """Checks the labels, weights and reduction of any loss, on the host where they are concrete."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxops._base.checks import (
     as_array,
@@ -13,45 +14,40 @@ from jaxops._base.checks import (
     as_real,
     check_broadcasts_to,
     check_option,
-    check_per_class,
     concrete,
     is_floating,
 )
-from jaxops._base.types import AnyArray, Input, Real, Shape, Tree
+from jaxops._base.types import Input, Real, Shape
+from jaxops._heads.objective import Targets
 
 Reduction = Literal["mean", "sum", "none"]
 LEAST_NET_WEIGHT = 1e-3  # As a share of the sum of the weights' sizes.
 
 
-class Targets(NamedTuple):
-    """The checked arguments that say what each sample should be and how much it counts."""
-
-    labels: Tree = None
-    ignore_index: Tree = None
-    class_weights: Tree = None
-    sample_weights: Tree = None
-    where: Tree = None
-    scalars: Tree = None
+def as_targets(
+    labels: Input | None = None,
+    ignore_index: Input | None = None,
+    class_weights: Input | None = None,
+    sample_weights: Input | None = None,
+    where: Input | None = None,
+    scalars: Mapping[str, Array] | None = None,
+) -> Targets:
+    """Checks the types of these arguments. The functions below check their shapes and values."""
+    index = None if ignore_index is None else as_array("ignore_index", ignore_index)
+    if index is not None and (index.shape or not jnp.issubdtype(index.dtype, jnp.integer)):
+        raise TypeError(f"`ignore_index` must be one integer or None, got {ignore_index!r}.")
+    return Targets(
+        None if labels is None else as_array("labels", labels),
+        index,
+        None if class_weights is None else as_real("class_weights", class_weights),
+        None if sample_weights is None else as_real("sample_weights", sample_weights),
+        as_mask("where", where),
+        dict(scalars or {}),
+    )
 
 
 def without_axis(items: Sequence[int], axis: int) -> Shape:
     return (*items[:axis], *items[axis + 1 :])
-
-
-def check_weighting(
-    reduction: Reduction, sample_weights: Input | None, shape: Shape
-) -> Real | None:
-    check_option("reduction", reduction, ("mean", "sum", "none"))
-    if sample_weights is None:
-        return None
-    sample_weights = as_real("sample_weights", sample_weights)
-    check_broadcasts_to("sample_weights", sample_weights, shape, "the samples")
-    return sample_weights
-
-
-def check_class_weights(class_weights: Input | None, classes: int) -> Input | None:
-    weights = None if class_weights is None else as_real("class_weights", class_weights)
-    return check_per_class("class_weights", weights, classes)
 
 
 def unmasked(flagged: np.ndarray, sample_weights: Real | None) -> np.ndarray:
@@ -60,18 +56,19 @@ def unmasked(flagged: np.ndarray, sample_weights: Real | None) -> np.ndarray:
     return flagged & (False if weights is None else weights != 0)
 
 
-def check_divisor(reduction: Reduction, targets: Targets) -> None:
-    """Refuses a mean over weights that cancel."""
+def check_weights(targets: Targets, reduction: Reduction, shape: Shape) -> None:
+    """Checks the weights of samples of this shape, and refuses a mean over weights that cancel."""
+    check_option("reduction", reduction, ("mean", "sum", "none"))
+    check_broadcasts_to("sample_weights", targets.sample_weights, shape, "the samples")
     given = [concrete(w) for w in (targets.class_weights, targets.sample_weights) if w is not None]
     if reduction != "mean" or not any(w is not None and (w < 0).any() for w in given):
         return
     if targets.ignore_index is None and targets.class_weights is None:
         targets = targets._replace(labels=None)
-    known: list[Tree] = list(map(concrete, targets[:4]))
-    if any(value is None for value in known):
+    labels, ignored, per_class, per_sample = map(concrete, targets[:4])
+    if labels is None or ignored is None or per_class is None or per_sample is None:
         return
-    labels, ignored, per_class, per_sample = known
-    weights = np.float64(1) if targets.sample_weights is None else per_sample.astype(np.float64)
+    weights = np.ones(()) if targets.sample_weights is None else per_sample.astype(np.float64)
     if targets.class_weights is not None:
         of_label = per_class.astype(np.float64).take(labels.astype(np.intp), mode="clip")
         weights = weights * np.where(weights == 0, 0, of_label)
@@ -84,16 +81,9 @@ def check_divisor(reduction: Reduction, targets: Targets) -> None:
         )
 
 
-def check_unlabelled(targets: Targets, reduction: Reduction, shape: Shape) -> Targets:
-    """Checks the weights of samples where they depend on no label."""
-    weights = check_weighting(reduction, targets.sample_weights, shape)
-    check_divisor(reduction, Targets(sample_weights=weights))
-    return targets._replace(sample_weights=weights)
-
-
-def check_targets(targets: Targets, reduction: Reduction, shape: Shape, classes: int) -> Targets:
+def check_labels(targets: Targets, reduction: Reduction, shape: Shape, classes: int) -> Targets:
     """Checks integer labels of the given shape, and what goes with them but the class weights."""
-    labels = as_array("labels", targets.labels)
+    labels, ignore_index = as_array("labels", targets.labels), targets.ignore_index
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(
             f"`labels` must be integer class indices, got dtype {labels.dtype}. Use astype(int), "
@@ -107,24 +97,17 @@ def check_targets(targets: Targets, reduction: Reduction, shape: Shape, classes:
         )
     if classes == 0:
         raise ValueError("The class axis is empty. A loss needs at least one class.")
-    ignore_index = check_ignore_index(targets.ignore_index)
-    sample_weights = check_weighting(reduction, targets.sample_weights, shape)
+    check_weights(targets, reduction, shape)
 
     known, ignored = concrete(labels), concrete(ignore_index)
     if known is not None and ignored is not None and isinstance(classes, int):
         outside = ((known < 0) | (known >= classes)) & (known != ignored.item())
-        if outside.any() and (bad := known[unmasked(outside, sample_weights)]).size:
+        if outside.any() and (bad := known[unmasked(outside, targets.sample_weights)]).size:
             raise ValueError(
                 f"`labels` must be in [0, {classes}), got {bad[0]}. To skip such samples, pass "
                 f"ignore_index={bad[0]} or mask them with `sample_weights`."
             )
-    checked = targets._replace(
-        labels=_saturated(labels),
-        ignore_index=_saturated(ignore_index),
-        sample_weights=sample_weights,
-    )
-    check_divisor(reduction, checked)
-    return checked
+    return targets._replace(labels=_saturated(labels), ignore_index=_saturated(ignore_index))
 
 
 def labelled_entries(x: Real, targets: Targets, axis: int) -> np.ndarray:
@@ -141,17 +124,14 @@ def labelled_entries(x: Real, targets: Targets, axis: int) -> np.ndarray:
     return entries[unmasked(counts, targets.sample_weights)]
 
 
-def check_where(targets: Targets, shape: Shape, axis: int) -> Targets:
+def check_where(targets: Targets, shape: Shape, axis: int) -> None:
     """Checks `where` against logits of `shape`, and that it allows every label."""
-    where = as_mask("where", targets.where)
-    check_broadcasts_to("where", where, shape, "`logits`")
-    if where is not None and targets.labels is not None:
-        _check_labels_exist(where, targets, shape, axis)
-    return targets._replace(where=where)
-
-
-def _check_labels_exist(where: AnyArray, targets: Targets, shape: Shape, axis: int) -> None:
-    if (known := concrete(where)) is None or (labels := concrete(targets.labels)) is None:
+    if targets.where is None:
+        return
+    check_broadcasts_to("where", targets.where, shape, "`logits`")
+    if targets.labels is None:
+        return
+    if (known := concrete(targets.where)) is None or (labels := concrete(targets.labels)) is None:
         return
     known = np.broadcast_to(known, shape)
     if is_floating(labels.dtype):
@@ -165,16 +145,7 @@ def _check_labels_exist(where: AnyArray, targets: Targets, shape: Shape, axis: i
         )
 
 
-def check_ignore_index(ignore_index: Input | None) -> AnyArray | None:
-    if ignore_index is None:
-        return None
-    index = as_array("ignore_index", ignore_index)
-    if index.shape or not jnp.issubdtype(index.dtype, jnp.integer):
-        raise TypeError(f"`ignore_index` must be one integer or None, got {ignore_index!r}.")
-    return index
-
-
-def _saturated(integers: AnyArray | None) -> AnyArray | None:
+def _saturated(integers: Any) -> Any:
     """Narrows 64-bit integers where `jit` would, but without wrapping them into a valid class."""
     if not isinstance(integers, np.ndarray | np.generic):
         return integers

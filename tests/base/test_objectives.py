@@ -8,25 +8,23 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxops._heads.objective import Summary
+from jaxops._heads.objective import Objective, Summary
+from jaxops._losses.evaluation import loss_on_logits
 from jaxops._losses.on_heads import head_loss
-from jaxops._losses.on_logits import OnLogits
-from jaxops._losses.shell import RowLoss
-from jaxops._losses.targets import Targets
-from jaxops._math.classes import Classes
+from jaxops._losses.targets import as_targets
 
 X, KERNEL = np.float32([[1, 2], [3, 4], [5, 6]]), np.float32([[1, 0, 2], [0, 1, 3]])
 FACTORS = np.float32([1, 2, 3])
 
 
 @dataclasses.dataclass(frozen=True)
-class ScaledSum(RowLoss):
+class ScaledSum(Objective):
     """Each row's sum, times its weight, which it finds in this `field` of `given`."""
 
     field: str
 
-    def inputs(self, samples, classes, shape):
-        given = super().inputs(samples, classes, shape)
+    def prepare(self, *arguments):
+        given = super().prepare(*arguments)
         return given._replace(weights=jnp.ones_like(given.weights), **{self.field: given.weights})
 
     def summarize(self, logits, given):
@@ -43,8 +41,8 @@ def in_a_head(objective, factors):
 
 
 def on_whole_logits(objective, factors):
-    loss = OnLogits("sum", "sum", Classes((1,)), objective)
-    return loss((X @ KERNEL,), Targets(sample_weights=factors))
+    targets = as_targets(sample_weights=factors)
+    return loss_on_logits("sum", objective, (X @ KERNEL,), targets, 1, "sum")
 
 
 @pytest.mark.parametrize("run", [in_a_head, on_whole_logits])

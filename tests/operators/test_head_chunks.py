@@ -37,7 +37,7 @@ def is_default(plan, skips, dtype, platform, is_alone):
 def test_a_random_cotangent(number, monkeypatch):
     (plan, skips, dtype, platform, is_alone), rng = WAYS[number], np.random.default_rng(number)
 
-    def choose_plan(_, __, ___, wanted, *rest):
+    def choose_plan(options, heads, wanted, *rest):
         return plan if any(map(any, wanted)) else "recompute", "a test says so"
 
     monkeypatch.setattr("jaxops._heads.engine.choose_plan", choose_plan)

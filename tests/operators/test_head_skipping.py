@@ -16,9 +16,8 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from catalog import definitions
 from catalog.probe import ORIGIN, Probe, S, T, differentiate
-from jaxops._heads.objective import Summary
+from jaxops._heads.objective import Objective, Summary
 from jaxops._losses.on_heads import head_loss
-from jaxops._losses.shell import RowLoss
 from tests.compiling import quick_jit
 from tests.contract.rows import assert_close, case
 from tests.contract.test_transformations import results_of
@@ -116,7 +115,7 @@ def test_a_bad_first_token_stays_in_its_own_row(bad):
         assert np.isfinite(array[9]).all()
 
 
-class LogTotal(RowLoss):
+class LogTotal(Objective):
     """Its gradient divides by what it saves, which is 0 in a row that was never computed."""
 
     def summarize(self, logits, given):

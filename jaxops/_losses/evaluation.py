@@ -1,0 +1,103 @@
+"""What every loss does around its mathematics: shard, name and reduce."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._base.arrays import cast, working_dtype
+from jaxops._base.autodiff import apply_rule
+from jaxops._base.compiling import always_jit, operator_scope
+from jaxops._base.opaque import computed_once
+from jaxops._base.settings import is_plain
+from jaxops._base.sharding import with_auto_axes
+from jaxops._base.trees import any_leaf
+from jaxops._base.types import Tree
+from jaxops._heads.objective import Given, Objective, Targets
+from jaxops._losses.targets import Reduction
+from jaxops._losses.weights import weigh_rows
+from jaxops._math.classes import Classes
+
+
+def evaluate(
+    name: str,
+    weighted_losses: Callable[[Tree, Targets, np.dtype], tuple[Array, Array | None, Tree]],
+    operands: Tree,
+    targets: Targets,
+    class_axis: int | None,
+    reduction: Reduction,
+) -> Tree:
+    """Returns the reduced loss, or a pair of it and the statistics if there are any.
+
+    `weighted_losses(operands, targets, working dtype)` returns each sample's weighted loss, the
+    divisor of their sum or None, and the statistics or None. Its arrays have the rank of the first
+    operand. A `class_axis` of size 1 is dropped from them. Without one, each element is a sample.
+    """
+
+    def per_sample(array: Array) -> Array:
+        is_single = class_axis is not None and array.shape[class_axis] == 1
+        return jnp.squeeze(array, class_axis) if is_single else array
+
+    def run(operands: Tree, targets: Targets) -> tuple[Array, Tree]:
+        dtype = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(operands)))
+        losses, divisor, statistics = weighted_losses(operands, targets, dtype)
+        loss = per_sample(losses) if reduction == "none" else jnp.sum(losses)
+        return loss if divisor is None else loss / divisor, jax.tree.map(per_sample, statistics)
+
+    sample_axes = [axis for axis in range(jax.tree.leaves(operands)[0].ndim) if axis != class_axis]
+    result_axes = [sample_axes if reduction == "none" else (), sample_axes]
+    with operator_scope(name):
+        loss, statistics = with_auto_axes(run, operands, targets, result_axes=result_axes)
+    return loss if statistics is None else (loss, statistics)
+
+
+@always_jit("name", "objective", "axis", "reduction")
+def loss_on_logits(
+    name: str,
+    objective: Objective,
+    logits: tuple[Array, ...],
+    targets: Targets,
+    axis: int,
+    reduction: Reduction,
+) -> Array:
+    """Runs an objective on logits that exist whole."""
+    classes, shape = Classes((axis,)), logits[0].shape
+
+    def weighted_losses(
+        logits: tuple[Array, ...], targets: Targets, dtype: np.dtype
+    ) -> tuple[Array, Array | None, None]:
+        weights, targets, divisor = weigh_rows(targets, classes, shape, reduction, dtype)
+        logits = tuple(cast(z, dtype) for z in logits) if dtype == np.float64 else logits
+        given = objective.prepare(weights, targets, classes, shape)
+        return _weighted_terms(objective, logits, given, classes), divisor, None
+
+    return evaluate(name, weighted_losses, logits, targets, axis, reduction)
+
+
+def _weighted_terms(
+    objective: Objective, raws: tuple[Array, ...], given: Given, classes: Classes
+) -> Array:
+    def forward(wanted: Tree, raws: tuple[Array, ...], given: Given, masked: Array) -> Tree:
+        wanted[1].check_wanted()
+        # Only a backward pass needs the masked rows to be free of NaN.
+        to_clear = masked if any_leaf(wanted) or is_plain() else None
+        summary = objective.summarize(objective.read(raws, given, classes, to_clear), given)
+        return summary.terms, (raws, given, masked, summary.saved)
+
+    def backward(_: object, kept: Tree, d_terms: Tree) -> tuple[tuple[Array, ...], Given, None]:
+        raws, given, masked, saved = kept
+        logits = objective.read(raws, given, classes, masked)
+        return *objective.pull_raw(logits, given, saved, d_terms, None), None
+
+    masked, constants = computed_once(given.masked), lax.stop_gradient(given.weights)
+    terms = apply_rule(forward, backward, raws, given._replace(weights=constants), masked)
+
+    # A masked row that holds a NaN has no loss that could be its weight's gradient.
+    is_nan = (jnp.isnan(z.unscaled) for z in objective.read(raws, given, classes))
+    masked_nan = masked & classes.any(functools.reduce(operator.or_, is_nan))
+    weights = jax.tree.map(functools.partial(jnp.where, masked_nan), constants, given.weights)
+    return Given(weights).weigh(terms)
