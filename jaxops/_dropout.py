@@ -1,7 +1,7 @@
 """Dropout. Its backward pass draws the mask again from the key."""
 
 from collections.abc import Sequence
-from typing import Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax.numpy as jnp
 from jax import Array
@@ -61,18 +61,9 @@ def dropout(
     key: Input | None = None,
     rate: Input = 0.5,
     *,
-    return_mask: Literal[True],
-    **keywords: Unpack[DropoutKeywords],
-) -> tuple[Array, Array]: ...
-@overload
-def dropout(
-    x: Input,
-    key: Input | None = None,
-    rate: Input = 0.5,
-    *,
     return_mask: bool,
     **keywords: Unpack[DropoutKeywords],
-) -> Array | tuple[Array, Array]: ...
+) -> tuple[Array, Array] | Any: ...
 def dropout(
     x: Input,
     key: Input | None = None,

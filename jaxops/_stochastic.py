@@ -1,7 +1,7 @@
 """Alpha dropout and the randomised ReLU. Their backward passes draw from the key again."""
 
 from collections.abc import Sequence
-from typing import Literal, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -47,18 +47,9 @@ def alpha_dropout(
     key: Input | None = None,
     rate: Input = 0.5,
     *,
-    return_mask: Literal[True],
-    **keywords: Unpack[DropoutKeywords],
-) -> tuple[Array, Array]: ...
-@overload
-def alpha_dropout(
-    x: Input,
-    key: Input | None = None,
-    rate: Input = 0.5,
-    *,
     return_mask: bool,
     **keywords: Unpack[DropoutKeywords],
-) -> Array | tuple[Array, Array]: ...
+) -> tuple[Array, Array] | Any: ...
 def alpha_dropout(
     x: Input,
     key: Input | None = None,

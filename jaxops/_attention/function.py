@@ -1,6 +1,6 @@
 """The public function."""
 
-from typing import Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from jax import Array
 from jax.lax import PrecisionLike
@@ -82,20 +82,9 @@ def dot_product_attention(
     bias: Input | None = None,
     mask: Input | None = None,
     *,
-    return_logsumexp: Literal[True],
-    **keywords: Unpack[_Keywords],
-) -> tuple[Array, Array]: ...
-@overload
-def dot_product_attention(
-    query: Input,
-    key: Input,
-    value: Input,
-    bias: Input | None = None,
-    mask: Input | None = None,
-    *,
     return_logsumexp: bool,
     **keywords: Unpack[_Keywords],
-) -> Array | tuple[Array, Array]: ...
+) -> tuple[Array, Array] | Any: ...
 def dot_product_attention(
     query: Input,
     key: Input,

@@ -70,19 +70,8 @@ class Methods:
         *,
         reduction: Reduction | None = None,
         low_rank: LowRank | None = None,
-        return_stats: Literal[True],
-    ) -> tuple[Array, TokenStats]: ...
-    @overload
-    def __call__(
-        self,
-        x: Input,
-        labels: Input,
-        sample_weights: Input | None = None,
-        *,
-        reduction: Reduction | None = None,
-        low_rank: LowRank | None = None,
         return_stats: bool,
-    ) -> Array | tuple[Array, TokenStats]: ...
+    ) -> tuple[Array, TokenStats] | Any: ...
     def __call__(
         self,
         x: Input,
@@ -124,18 +113,8 @@ class Methods:
         *,
         temperature: Input = 1.0,
         low_rank: LowRank | None = None,
-        return_stats: Literal[True],
-    ) -> tuple[Array, TokenStats]: ...
-    @overload
-    def log_probs(
-        self,
-        x: Input,
-        labels: Input,
-        *,
-        temperature: Input = 1.0,
-        low_rank: LowRank | None = None,
         return_stats: bool,
-    ) -> Array | tuple[Array, TokenStats]: ...
+    ) -> tuple[Array, TokenStats] | Any: ...
     def log_probs(
         self,
         x: Input,

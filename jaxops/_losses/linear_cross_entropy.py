@@ -1,7 +1,7 @@
 """A language model's head and loss in one."""
 
 from collections.abc import Hashable
-from typing import Literal, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 from jax import Array
 from jax.lax import PrecisionLike
@@ -34,17 +34,8 @@ def linear_cross_entropy(
 ) -> Array: ...
 @overload
 def linear_cross_entropy(
-    x: Input,
-    kernel: Input,
-    labels: Input,
-    *,
-    return_stats: Literal[True],
-    **keywords: Unpack[_Keywords],
-) -> tuple[Array, TokenStats]: ...
-@overload
-def linear_cross_entropy(
     x: Input, kernel: Input, labels: Input, *, return_stats: bool, **keywords: Unpack[_Keywords]
-) -> Array | tuple[Array, TokenStats]: ...
+) -> tuple[Array, TokenStats] | Any: ...
 def linear_cross_entropy(
     x: Input,
     kernel: Input,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Literal, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 import jax.numpy as jnp
 from jax import Array
@@ -87,17 +87,8 @@ def linear_log_probs(
 ) -> Array: ...
 @overload
 def linear_log_probs(
-    x: Input,
-    kernel: Input,
-    labels: Input,
-    *,
-    return_stats: Literal[True],
-    **keywords: Unpack[_Keywords],
-) -> tuple[Array, TokenStats]: ...
-@overload
-def linear_log_probs(
     x: Input, kernel: Input, labels: Input, *, return_stats: bool, **keywords: Unpack[_Keywords]
-) -> Array | tuple[Array, TokenStats]: ...
+) -> tuple[Array, TokenStats] | Any: ...
 def linear_log_probs(
     x: Input,
     kernel: Input,
