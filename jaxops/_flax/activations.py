@@ -5,50 +5,27 @@ the input, and the next layer keeps the output as well. So does `relu`, whose sl
 that output, exactly.
 """
 
-import jax
+import jax as _jax
 
-from jaxops._flax.softmax import softmax
-from jaxops.nn import (
-    celu,
-    elu,
-    gelu,
-    glu,
-    hard_sigmoid,
-    hard_silu,
-    hard_swish,
-    hard_tanh,
-    leaky_relu,
-    log_sigmoid,
-    relu6,
-    selu,
-    silu,
-    soft_sign,
-    softplus,
-    swish,
-)
-
-__all__ = [
-    "celu",
-    "elu",
-    "gelu",
-    "glu",
-    "hard_sigmoid",
-    "hard_silu",
-    "hard_swish",
-    "hard_tanh",
-    "leaky_relu",
-    "log_sigmoid",
-    "relu",
-    "relu6",
-    "selu",
-    "silu",
-    "soft_sign",
-    "softmax",
-    "softplus",
-    "swish",
-]
+from jaxops._flax.softmax import softmax as softmax
+from jaxops.nn import celu as celu
+from jaxops.nn import elu as elu
+from jaxops.nn import gelu as gelu
+from jaxops.nn import glu as glu
+from jaxops.nn import hard_sigmoid as hard_sigmoid
+from jaxops.nn import hard_silu as hard_silu
+from jaxops.nn import hard_swish as hard_swish
+from jaxops.nn import hard_tanh as hard_tanh
+from jaxops.nn import leaky_relu as leaky_relu
+from jaxops.nn import log_sigmoid as log_sigmoid
+from jaxops.nn import relu6 as relu6
+from jaxops.nn import selu as selu
+from jaxops.nn import silu as silu
+from jaxops.nn import soft_sign as soft_sign
+from jaxops.nn import softplus as softplus
+from jaxops.nn import swish as swish
 
 
-def relu(x: jax.typing.ArrayLike) -> jax.Array:
+def relu(x: _jax.typing.ArrayLike) -> _jax.Array:
     """Calls Flax's `relu`, under a name that `pickle` can find."""
-    return jax.nn.relu(x)
+    return _jax.nn.relu(x)

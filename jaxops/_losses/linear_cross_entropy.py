@@ -106,24 +106,6 @@ def linear_cross_entropy(
         >>> print(f"{jaxops.linear_cross_entropy(x, kernel, jnp.zeros((2, 3), int)):.4f}")
         2.3026
     """
-    return head_loss(
-        "linear_cross_entropy",
-        CrossEntropy(as_bool("return_stats", return_stats)),
-        x,
-        kernel,
-        labels,
-        reduction=reduction,
-        ignore_index=ignore_index,
-        class_weights=class_weights,
-        sample_weights=sample_weights,
-        scalars={"label_smoothing": label_smoothing, "z_loss": z_loss, "softcap": softcap},
-        bias=bias,
-        where=where,
-        transposed=transposed,
-        dtype=dtype,
-        low_rank=low_rank,
-        precision=precision,
-        axis_name=axis_name,
-        optimize=optimize,
-        chunk_size=chunk_size,
-    )
+    arguments: dict[str, Any] = dict(locals())
+    objective = CrossEntropy(as_bool("return_stats", arguments.pop("return_stats")))
+    return head_loss("linear_cross_entropy", objective, **arguments)

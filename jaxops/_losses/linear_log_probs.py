@@ -10,7 +10,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from jaxops._base.checks import as_array, as_bool, shape_of
+from jaxops._base.checks import as_array, as_bool
 from jaxops._base.trees import sum_of_present
 from jaxops._base.types import Input, Tree
 from jaxops._heads.objective import Given, Summary
@@ -132,32 +132,16 @@ def linear_log_probs(
         >>> print(jaxops.linear_log_probs(logits, jnp.eye(3), jnp.array([1]), temperature=0.5))
         [-4.0206]
     """
-    labels, return_stats = as_array("labels", labels), as_bool("return_stats", return_stats)
-    shape = shape_of(labels)
+    arguments: dict[str, Any] = dict(locals())
+    return_stats = as_bool("return_stats", arguments.pop("return_stats"))
+    shape = as_array("labels", labels).shape
     label_axes = shape[-1:] if len(shape) == as_array("x", x).ndim else ()
     if label_axes == (0,):
         raise ValueError(f"`labels` must name at least one class per token, got shape {shape}.")
-    found = head_loss(
-        "linear_log_probs",
-        (CrossEntropy if label_axes in ((), (1,)) else SeveralLabels)(return_stats),
-        x,
-        kernel,
-        labels,
-        label_axes=label_axes,
-        reduction="none",
-        ignore_index=ignore_index,
-        sample_weights=-1.0,  # A log-probability is a loss under this weight.
-        scalars={"temperature": temperature, "softcap": softcap},
-        bias=bias,
-        where=where,
-        transposed=transposed,
-        dtype=dtype,
-        low_rank=low_rank,
-        precision=precision,
-        axis_name=axis_name,
-        optimize=optimize,
-        chunk_size=chunk_size,
-    )
+    objective = (CrossEntropy if label_axes in ((), (1,)) else SeveralLabels)(return_stats)
+    # A log-probability is a loss under a weight of -1.
+    arguments |= {"reduction": "none", "sample_weights": -1.0, "label_axes": label_axes}
+    found = head_loss("linear_log_probs", objective, **arguments)
     if label_axes != (1,):
         return found
     if not return_stats:  # An axis of size 1 was dropped as if it were that of the classes.

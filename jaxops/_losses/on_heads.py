@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any, TypedDict
 
 import jax
@@ -25,7 +25,7 @@ from jaxops._heads.linear import Head, projected
 from jaxops._heads.objective import Given, Objective, Targets
 from jaxops._heads.options import LowRank, Optimize, Options, check_heads, check_vector
 from jaxops._losses.evaluation import evaluate
-from jaxops._losses.scalars import check_per_token, check_scalars, in_dtype
+from jaxops._losses.scalars import SCALAR_OPTIONS, check_per_token, check_scalars, in_dtype
 from jaxops._losses.targets import (
     Reduction,
     as_targets,
@@ -165,7 +165,6 @@ def head_loss(
     class_weights: Input | None = None,
     sample_weights: Input | None = None,
     where: Input | None = None,
-    scalars: Mapping[str, Any] | None = None,
     bias: Input | None = None,
     transposed: bool = False,
     label_axes: Shape = (),
@@ -173,11 +172,12 @@ def head_loss(
 ) -> Tree:
     """Computes a loss of one head on integer labels, from the arguments that a user gave.
 
-    `scalars` go to `check_scalars`, but a temperature may differ between tokens. `options` go to
-    `check_heads`.
+    The `options` are those of `check_scalars` and `check_heads`. A temperature may differ between
+    tokens.
     """
+    scalars = {name: options.pop(name) for name in SCALAR_OPTIONS if name in options}
     heads, checked = check_heads({"": (x, kernel, bias, transposed)}, **options)
-    scalars, per_token = dict(scalars or {}), {}
+    per_token = {}
     if shape_of(scalars.get("temperature")):
         tokens = heads[0].x.shape[:-1]
         per_token["temperature"] = check_per_token(

@@ -21,7 +21,7 @@ from jaxops._base.types import Input, Real, Shape
 from jaxops._math.products import cleared
 
 # Each option's domain, and the value that turns it off.
-_OPTIONS = {
+SCALAR_OPTIONS = {
     "focal_gamma": (NONNEGATIVE, 0.0),
     "label_smoothing": (UNIT_INTERVAL, 0.0),
     "label_weight": (NONNEGATIVE, 0.0),
@@ -35,7 +35,7 @@ _OPTIONS = {
 def check_scalars(**given: Input | None) -> dict[str, Array]:
     scalars = {}
     for name, value in given.items():
-        domain, off = _OPTIONS[name]
+        domain, off = SCALAR_OPTIONS[name]
         if value is not None or off is not None:
             checked = as_scalar(name, value, domain)
             if type(checked) is not float or checked != off:
@@ -45,7 +45,7 @@ def check_scalars(**given: Input | None) -> dict[str, Array]:
 
 def check_per_token(name: str, value: Input, tokens: Shape) -> Array:
     """Checks an option that differs between tokens, and gives it the rank of the logits."""
-    array = as_parameter(name, value, _OPTIONS[name][0])
+    array = as_parameter(name, value, SCALAR_OPTIONS[name][0])
     if array.ndim != len(tokens):
         raise ValueError(
             f"`{name}` must be a scalar or have the rank of the tokens, {tokens}, got shape "
@@ -66,7 +66,7 @@ def harmless_if_unused(option: Array, domain: Domain, masked: Array) -> Array:
 
 def for_counted_samples(scalars: Mapping[str, Array], masked: Array) -> dict[str, Array]:
     return {
-        name: harmless_if_unused(value, _OPTIONS[name][0], masked)
+        name: harmless_if_unused(value, SCALAR_OPTIONS[name][0], masked)
         for name, value in scalars.items()
     }
 
@@ -76,5 +76,5 @@ def in_dtype(scalars: Mapping[str, Real], dtype: np.dtype) -> tuple[dict[str, Ar
     converted = {name: cast(value, dtype) for name, value in scalars.items()}
     valid = True
     for name, value in converted.items():
-        valid &= _OPTIONS[name][0].contains(value)
+        valid &= SCALAR_OPTIONS[name][0].contains(value)
     return converted, nan_unless(valid, dtype)
