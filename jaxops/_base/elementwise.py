@@ -135,19 +135,17 @@ class Elementwise:
 
     def _value_and_region(self, *operands: Array, dtype: np.dtype) -> tuple[Array, Array | None]:
         value, (slope, *_), validity = self._declare(dtype, operands)
-        return cast(nan_if_invalid(value, validity), dtype), slope.region if isinstance(
-            slope, Step
-        ) else None
+        if isinstance(slope, Step):  # The value is a mere selection, and needs no platform's help.
+            return cast(value * validity, dtype), slope.region
+        return cast(nan_if_invalid(value, validity), dtype), None
 
     def _forward(
-        self, dtype: np.dtype, wanted: Tree, x: Array, *others: Array
+        self, dtype: np.dtype, wanted: tuple[bool, ...], x: Array, *others: Array
     ) -> tuple[Array, Tree]:
         value, region = in_one_step(x, *others, f=self._value_and_region, dtype=dtype)
-        return value, (x, None, others) if region is None or any(wanted[1:]) else (
-            None,
-            region,
-            others,
-        )
+        if region is None or any(wanted[1:]):
+            return value, (x, None, others)
+        return value, (None, region, others)
 
     def _backward(
         self, dtype: np.dtype, wanted: Tree, saved: Tree, cotangent: Array
