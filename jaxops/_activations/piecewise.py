@@ -1,4 +1,4 @@
-"""Piecewise polynomial activations.
+"""The hard sigmoid, and the other piecewise polynomial activations.
 
 They select with `where`, never `clip`, whose own slope at a kink is 1/2.
 """
@@ -15,6 +15,7 @@ from jaxops._math.products import zero_absorbs_inf
 
 @elementwise(alpha=FINITE, beta=FINITE)
 def _hard_sigmoid(x: Array, alpha: Array, beta: Array) -> Declared:
+    """Declares `clip(alpha * x + beta, 0, 1)`. For the slope, the rule keeps only `between`."""
     # Comparing the product, not the sum, keeps a fused multiply-add from moving the kinks.
     product = zero_absorbs_inf(alpha, x)
     low, high = -beta, 1 - beta

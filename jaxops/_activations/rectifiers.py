@@ -1,4 +1,4 @@
-"""ReLU and its relatives: linear on the right, flattened on the left."""
+"""Leaky ReLU, ReLU and their relatives: linear on the right, flattened on the left."""
 
 import math
 
@@ -16,6 +16,54 @@ from jaxops._math.special import above_zero, below_zero, exp_nonpositive, expm1_
 DEFAULT_SLOPE = 0.01
 SELU_ALPHA = 1.6732632423543772
 SELU_GAMMA = 1.0507009873554805
+
+
+@elementwise(alpha=FINITE)
+def _leaky_relu(x: Array, alpha: Array) -> Declared:
+    """Declares the value and the partials. A constant `alpha` lets the rule keep only `x < 0`."""
+    left = below_zero(x)
+    value = jnp.where(left, zero_absorbs_inf(alpha, x), x)
+    slope = Step(left, inside=alpha, outside=1)
+    return value, (slope, jnp.where(x >= 0, 0, x))
+
+
+def choose_slope(alpha: Input, negative_slope: Input | None) -> Input:
+    if negative_slope is None:
+        return alpha
+    if alpha is not DEFAULT_SLOPE:
+        raise TypeError("`alpha` and `negative_slope` name the same slope. Give only one of them.")
+    return negative_slope
+
+
+@defaults_compiled_in
+def leaky_relu(
+    x: Input, alpha: Input = DEFAULT_SLOPE, *, negative_slope: Input | None = None
+) -> Array:
+    r"""Leaky ReLU, or PReLU with an array for `alpha`.
+
+    $$y = \max(x, 0) + \alpha \min(x, 0)$$
+
+    The slope is `alpha` where `x < 0` and 1 elsewhere, at 0 too. NaN gives NaN, and `-inf` gives
+    0 if `alpha` is 0. With a constant `alpha` the backward pass keeps one byte per element.
+
+    Args:
+        x: The input, of any shape.
+        alpha: Any finite slope: zero, negative or above 1. It gets a gradient.
+        negative_slope: The name that `jax.nn` and PyTorch use for `alpha`. Give only one.
+
+    Returns:
+        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
+
+    References:
+        Maas et al., "Rectifier Nonlinearities Improve Neural Network Acoustic Models", 2013.
+
+    Example:
+        >>> print(jaxops.leaky_relu(jnp.array([-2.0, 0.0, 3.0]), 0.1))
+        [-0.2  0.   3. ]
+    """
+    if negative_slope is not None:
+        alpha = as_parameter("negative_slope", choose_slope(alpha, negative_slope), FINITE)
+    return _leaky_relu(x, alpha)
 
 
 @elementwise()
@@ -66,54 +114,6 @@ def relu6(x: Input) -> Array:
         [0. 2. 6.]
     """
     return _relu6(x)
-
-
-@elementwise(alpha=FINITE)
-def _leaky_relu(x: Array, alpha: Array) -> Declared:
-    left = below_zero(x)
-    return jnp.where(left, zero_absorbs_inf(alpha, x), x), (
-        Step(left, alpha, 1),
-        jnp.where(x >= 0, 0, x),
-    )
-
-
-def choose_slope(alpha: Input, negative_slope: Input | None) -> Input:
-    if negative_slope is None:
-        return alpha
-    if alpha is not DEFAULT_SLOPE:
-        raise TypeError("`alpha` and `negative_slope` name the same slope. Give only one of them.")
-    return negative_slope
-
-
-@defaults_compiled_in
-def leaky_relu(
-    x: Input, alpha: Input = DEFAULT_SLOPE, *, negative_slope: Input | None = None
-) -> Array:
-    r"""Leaky ReLU, or PReLU with an array for `alpha`.
-
-    $$y = \max(x, 0) + \alpha \min(x, 0)$$
-
-    The slope is `alpha` where `x < 0` and 1 elsewhere, at 0 too. NaN gives NaN, and `-inf` gives
-    0 if `alpha` is 0. With a constant `alpha` the backward pass keeps one byte per element.
-
-    Args:
-        x: The input, of any shape.
-        alpha: Any finite slope: zero, negative or above 1. It gets a gradient.
-        negative_slope: The name that `jax.nn` and PyTorch use for `alpha`. Give only one.
-
-    Returns:
-        An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
-
-    References:
-        Maas et al., "Rectifier Nonlinearities Improve Neural Network Acoustic Models", 2013.
-
-    Example:
-        >>> print(jaxops.leaky_relu(jnp.array([-2.0, 0.0, 3.0]), 0.1))
-        [-0.2  0.   3. ]
-    """
-    if negative_slope is not None:
-        alpha = as_parameter("negative_slope", choose_slope(alpha, negative_slope), FINITE)
-    return _leaky_relu(x, alpha)
 
 
 @elementwise(alpha=FINITE)

@@ -1,4 +1,4 @@
-"""Smooth activations. Most are rational in `e = exp(-|x|)`, which cannot overflow."""
+"""Softplus and the other smooth activations. Most are rational in `e = exp(-|x|)`."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,20 +10,21 @@ from jaxops._base.types import Input
 from jaxops._math import gelus
 from jaxops._math.logistic import Logistic, Swish, accurate_tanh, tanh_slope, x_minus_tanh
 from jaxops._math.products import underflow_absorbs_inf
-from jaxops._math.special import decay, log1p_unit_interval
+from jaxops._math.special import exp_minus_abs, log1p_unit_interval
 
 
 @elementwise(beta=NONZERO, threshold=NUMBER)
 def _softplus(x: Array, beta: Array, threshold: Array) -> Declared:
+    """Declares the value and the partials. The backward rule multiplies by those, and keeps `x`."""
     z = beta * x
-    logistic = Logistic.of(z)
-    right, e = logistic
-    excess = log1p_unit_interval(e)
-    linear = z > threshold
-    value = jnp.where(linear, x, jnp.where(right, x, 0) + excess / beta)
-    slope = jnp.where(linear, 1, logistic.value)
-    bend = underflow_absorbs_inf(e, jnp.abs(z)) / (1 + e) + excess
-    d_beta = jnp.where(linear, 0, -bend / beta / beta)
+    e = exp_minus_abs(z)
+    log_term = log1p_unit_interval(e)
+    # (max(z, 0) + log1p(exp(-|z|))) / beta. The first part is taken from `x`, as `z` may overflow.
+    stable = jnp.where(z >= 0, x, 0) + log_term / beta
+    value = jnp.where(z > threshold, x, stable)
+    slope = jnp.where(z > threshold, 1, Logistic(z >= 0, e).value)  # sigmoid(z)
+    bend = underflow_absorbs_inf(e, jnp.abs(z)) / (1 + e) + log_term
+    d_beta = jnp.where(z > threshold, 0, -bend / beta / beta)
     return value, (slope, d_beta, None)
 
 
@@ -200,7 +201,7 @@ def gelu(x: Input, approximate: bool = True) -> Array:
 @elementwise()
 def _mish(x: Array) -> Declared:
     # With exp(x) = a / b, tanh(softplus(x)) = top / (top + gap).
-    e = decay(x)
+    e = exp_minus_abs(x)
     right = x >= 0
     a, b = jnp.where(right, 1, e), jnp.where(right, e, 1)
     top, gap = a * a + 2 * e, 2 * (b * b)

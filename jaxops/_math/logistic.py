@@ -13,7 +13,7 @@ from jaxops._base.arrays import at_most, polynomial
 from jaxops._base.opaque import Dispatched, with_slope
 from jaxops._base.settings import is_plain
 from jaxops._math.products import zero_absorbs_inf
-from jaxops._math.special import decay
+from jaxops._math.special import exp_minus_abs
 
 _TANH_RISING = (0.0031617742, 0.0028321524, 0.13198228, 0.027921334)
 _TANH_FALLING = (-1.5543153e-05, 0.00063963456, -0.0110407295, 0.10058109, -0.4860394, 1.0)
@@ -27,7 +27,7 @@ class Logistic(NamedTuple):
 
     @classmethod
     def of(cls, z: Array) -> "Logistic":
-        return cls(z >= 0, decay(z))
+        return cls(z >= 0, exp_minus_abs(z))
 
     def blend(self, high: Array | float, low: Array | float) -> Array:
         """Returns `high * sigmoid(z) + low * sigmoid(-z)`."""

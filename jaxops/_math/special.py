@@ -59,7 +59,7 @@ def log1p_unit_interval(x: Array) -> Array:
     return jnp.log1p(x)
 
 
-def decay(x: Array) -> Array:
+def exp_minus_abs(x: Array) -> Array:
     """Returns `exp(-|x|)`. At 0 it has the derivatives from the right, so pair it with `x >= 0`."""
     return exp_nonpositive(-jnp.abs(x))
 
@@ -70,7 +70,13 @@ def above_zero(x: Array) -> Array:
 
 
 def below_zero(x: Array) -> Array:
-    return above_zero(-x)
+    """Returns `x < 0`, also for a subnormal number.
+
+    As integers, the negative floats lie above -0, which is the least, and end at `-inf`.
+    """
+    if is_plain():
+        return x < 0
+    return bits_of(x) - 1 < bits_of(jnp.full((), -jnp.inf, x.dtype))
 
 
 def power_and_log(base: Array, exponent: Array) -> tuple[Array, Array]:
