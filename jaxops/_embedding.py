@@ -12,7 +12,7 @@ from jaxops._base.checks import as_array, as_dtype, as_real, concrete, shape_of
 from jaxops._base.compiling import always_jit, operator_scope
 from jaxops._base.opaque import Dims, batched_by
 from jaxops._base.sharding import explicit_names, joint_spec, vary_like, with_auto_axes
-from jaxops._base.types import Aval, Input, Tree
+from jaxops._base.types import Aval, Input
 
 
 def _summed_by_row(ids: Array, cotangent: Array, table: Aval) -> Array:
@@ -45,10 +45,10 @@ def _batch(dims: Dims, table: Array, ids: Array, *, dtype: np.dtype) -> Array | 
 def _rows_at(table: Array, ids: Array, *, dtype: np.dtype) -> Array:
     aval = jax.typeof(table)
 
-    def forward(_: Tree, table: Array, ids: Array) -> tuple[Array, Array]:
+    def forward(_: object, table: Array, ids: Array) -> tuple[Array, Array]:
         return cast(table.at[ids].get(mode="fill", fill_value=np.nan), dtype), ids
 
-    def backward(_: Tree, ids: Array, cotangent: Array) -> tuple[Array, None]:
+    def backward(_: object, ids: Array, cotangent: Array) -> tuple[Array, None]:
         return _summed_by_row(ids, cotangent, aval), None
 
     return apply_rule(forward, backward, table, ids)

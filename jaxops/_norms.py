@@ -112,20 +112,22 @@ def _normalize_rows(
     constant = constant_axes(x, scale, bias)
 
     def forward(
-        _: Tree, x: Array, scale: Array | None, bias: Array | None, epsilon: Array
-    ) -> tuple[Array, Tree]:
+        _: object, x: Array, scale: Array | None, bias: Array | None, epsilon: Array
+    ) -> tuple[Array, tuple[Array, Array | None, Standardizer]]:
         rows = measure_rows(x, epsilon, span=span, centre=centre)
         y = scaled_and_shifted(span.spread(rows, x)(cast(x, wide)), scale, bias)
         return cast(y, dtype), (x, scale, rows)
 
-    def backward(_: Tree, saved: Tree, cotangent: Array) -> tuple[Array, ...]:
+    def backward(_: object, saved: Tree, cotangent: Array) -> tuple[Array, ...]:
         x, scale, rows = saved
         return pull_norm(cast(x, wide), cast(cotangent, wide), scale, rows, span, constant)
 
     return apply_rule(forward, backward, x, scale, bias, epsilon)
 
 
-def wide_parameters(wide: np.dtype, *given: Real | None) -> tuple[Tree, Tree, Array]:
+def wide_parameters(
+    wide: np.dtype, *given: Real | None
+) -> tuple[Array | None, Array | None, Array]:
     """Turns scale, bias, epsilon and offset into the first three. A bad number becomes NaN."""
     scale, bias, epsilon, offset = jax.tree.map(lambda a: cast(a, wide), given)
     if scale is not None and offset is not None:

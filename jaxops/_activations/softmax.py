@@ -54,13 +54,13 @@ def softmax_backward(
 
 
 def _softmax(x: Array, where: Array | None, axes: Axes) -> Array:
-    def forward(wanted: Tree, x: Array, where: Array | None) -> tuple[Array, Tree]:
+    def forward(wanted: tuple[bool, ...], x: Array, where: Array | None) -> tuple[Array, Tree]:
         if not wanted[0]:
             return softmax_value(x, where, axes=axes), None
         p, denominator = softmax_forward(x, where, axes=axes)
         return p, (p if keeps_result(x) else x, where, denominator)
 
-    def backward(_: Tree, saved: Tree, cotangent: Array) -> tuple[Array, None]:
+    def backward(_: object, saved: Tree, cotangent: Array) -> tuple[Array, None]:
         return softmax_backward(*saved, cotangent, axes=axes), None
 
     return apply_rule(forward, backward, x, where)
@@ -86,11 +86,11 @@ def log_softmax_backward(
 
 
 def _log_softmax(x: Array, where: Array | None, axes: Axes) -> Array:
-    def forward(_: Tree, x: Array, where: Array | None) -> tuple[Array, Tree]:
+    def forward(_: object, x: Array, where: Array | None) -> tuple[Array, Tree]:
         y, denominator = log_softmax_forward(x, where, axes=axes)
         return y, (x, where, denominator)
 
-    def backward(_: Tree, saved: Tree, cotangent: Array) -> tuple[Array, None]:
+    def backward(_: object, saved: Tree, cotangent: Array) -> tuple[Array, None]:
         return log_softmax_backward(*saved, cotangent, axes=axes), None
 
     return apply_rule(forward, backward, x, where)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ from jaxops._base.checks import (
     nan_unless,
     shape_of,
 )
-from jaxops._base.types import AnyArray, Input, Shape, Tree
+from jaxops._base.types import Input, Shape
 from jaxops._math.masks import Mask, needs_key
 from jaxops._math.random import bernoulli, draws_in_parts, flat_indices
 
@@ -44,18 +44,18 @@ _FAR = 2**30  # No sequence is this long, and twice it fits an int32.
 class Arguments(NamedTuple):
     """The checked arrays of a call, in the shapes that the user gave."""
 
-    query: Tree
-    key: Tree
-    value: Tree
-    bias: Tree = None
-    mask: Tree = None
-    scale: Tree = None
-    softcap: Tree = None
-    sinks: Tree = None
-    query_seq_lengths: Tree = None
-    key_value_seq_lengths: Tree = None
-    query_offset: Tree = None
-    segment_ids: Tree = None
+    query: Array
+    key: Array
+    value: Array
+    bias: Array | None = None
+    mask: Array | None = None
+    scale: Array | None = None
+    softcap: Array | None = None
+    sinks: Array | None = None
+    query_seq_lengths: Array | None = None
+    key_value_seq_lengths: Array | None = None
+    query_offset: Array | None = None
+    segment_ids: tuple[Array, Array] | None = None
     dropout: Mask | None = None
 
 
@@ -107,9 +107,10 @@ def check_arguments(
     bias, mask = None if bias is None else as_real("bias", bias), as_mask("mask", mask)
     check_broadcasts_to("bias", bias, scores, "the scores")
     check_broadcasts_to("mask", mask, scores, "the scores")
-    if sinks is not None and shape_of(sinks := as_real("sinks", sinks)) != (heads,):
+    per_head = None if sinks is None else as_real("sinks", sinks)
+    if per_head is not None and shape_of(per_head) != (heads,):
         raise ValueError(
-            f"`sinks` must have shape ({heads},), one per head, got {shape_of(sinks)}."
+            f"`sinks` must have shape ({heads},), one per head, got {shape_of(per_head)}."
         )
     if implementation is not None:
         check_option("implementation", implementation, ("xla", "cudnn"))
@@ -125,7 +126,7 @@ def check_arguments(
         mask,
         scale,
         None if softcap is None else as_scalar("softcap", softcap, POSITIVE),
-        sinks,
+        per_head,
         _check_lengths("query_seq_lengths", query_seq_lengths, tuple(batch)),
         _check_lengths("key_value_seq_lengths", key_value_seq_lengths, tuple(batch)),
         None if starts_at_0 else _integers("query_offset", query_offset, tuple(batch), "the batch"),
@@ -163,7 +164,7 @@ def _scores_shape(query: Shape, key: Shape, value: Shape) -> Shape:
     return *query[:-3], query[-2], query[-3], key[-3]
 
 
-def _integers(name: str, value: Input, shape: Shape, target: str) -> AnyArray:
+def _integers(name: str, value: Input, shape: Shape, target: str) -> Array:
     array = as_array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"`{name}` must hold integers, got dtype {array.dtype}. Use astype(int).")
@@ -171,7 +172,7 @@ def _integers(name: str, value: Input, shape: Shape, target: str) -> AnyArray:
     return array
 
 
-def _check_lengths(name: str, lengths: Input | None, batch: Shape) -> AnyArray | None:
+def _check_lengths(name: str, lengths: Input | None, batch: Shape) -> Array | None:
     if lengths is None:
         return None
     array = _integers(name, lengths, batch, "the batch")
@@ -180,7 +181,7 @@ def _check_lengths(name: str, lengths: Input | None, batch: Shape) -> AnyArray |
     return array
 
 
-def _check_segments(ids: Tree, queries: Shape, keys: Shape) -> tuple[AnyArray, AnyArray] | None:
+def _check_segments(ids: Any, queries: Shape, keys: Shape) -> tuple[Array, Array] | None:
     if ids is None:
         return None
     if isinstance(ids, list) and all(isinstance(i, list) or not np.ndim(i) for i in ids):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,7 @@ def _spread(x: Array, size: int) -> Array:
 
 
 def _in_one_tile(f: Function) -> Function:
-    def whole(operands: Operands, *arrays: Tree, **options: Tree) -> Tree:
+    def whole(operands: Operands, *arrays: Tree, **options: object) -> Tree:
         return f(operands.without_padding(), *arrays, **options, sizes=operands.inputs.scores_shape)
 
     whole.__name__ = f"attention_{f.__name__}"
@@ -40,7 +41,7 @@ def in_tiles(
     *arrays: Tree,
     method: Method,
     suggest: Function = tile_shape,
-    **options: Tree,
+    **options: object,
 ) -> Tree:
     """Runs the pass `f` in tiles of the shape that `suggest` gives."""
     if method.cudnn and method.cudnn.is_required:
@@ -55,7 +56,7 @@ def in_tiles(
     return f(operands, *arrays, method=method, **options, sizes=sizes)
 
 
-class _Pass(Dispatched):
+class AttentionPass(Dispatched):
     """A pass that runs in tiles. JAX differentiates it in one tile, which needs no loop."""
 
     def __init__(self, f: Function, on_cudnn: Function) -> None:
@@ -68,7 +69,7 @@ class _Pass(Dispatched):
         return variant or self.in_tiles
 
     def early(self, call: Call) -> Function | None:
-        method: Tree = dict(call.options)["method"]
+        method: Any = dict(call.options)["method"]
         return self.on_cudnn if method.cudnn else None
 
     def batch(self, call: Call, leaves: Sequence[Array], dims: Dims) -> Tree:
@@ -76,21 +77,21 @@ class _Pass(Dispatched):
         size = jax.tree.leaves(list(map(_mapped_size, leaves, dims)))[0]
         rank = leaves[0].ndim + (dims[0] is None)
         lifted = (mapped_axis_first(x, dim, rank) for x, dim in zip(leaves, dims, strict=True))
-        tree: Tree = call.tree
+        tree: Any = call.tree
         operands, *others = tree.unflatten(lifted)
         spread = functools.partial(_spread, size=size)
-        wanted: Tree = dict(call.options).get("wanted", (False,) * len(operands.inputs))
+        wanted: Any = dict(call.options).get("wanted", (False,) * len(operands.inputs))
         each = zip(operands.inputs, (True, True, True, *wanted[3:]), strict=True)
         inputs = Differentiable(*(spread(x) if flag else x for x, flag in each))
         arguments = operands._replace(inputs=inputs), *jax.tree.map(spread, others)
         return call.bind(*jax.tree.leaves(arguments))
 
 
-attention_forward = _Pass(passes.forward, kernels.forward)
-attention_backward = _Pass(passes.backward, kernels.backward)
+attention_forward = AttentionPass(passes.forward, kernels.forward)
+attention_backward = AttentionPass(passes.backward, kernels.backward)
 
 
-def _batch(dims: Tree, operands: Operands, *, method: Method) -> tuple[Array, Array]:
+def _batch(dims: tuple[Operands], operands: Operands, *, method: Method) -> tuple[Array, Array]:
     """Attends once for all items of a `vmap`, so that what they share gets one gradient."""
     (its,) = dims
     size = jax.tree.leaves(jax.tree.map(_mapped_size, operands, its))[0]
@@ -128,14 +129,20 @@ def _batch(dims: Tree, operands: Operands, *, method: Method) -> tuple[Array, Ar
 def attend(operands: Operands, *, method: Method) -> tuple[Array, Array]:
     """Returns the result, like the queries, and the logsumexp, like the scores with one key."""
 
-    def forward(_: Tree, operands: Operands) -> tuple[Tree, Tree]:
+    def forward(
+        _: object, operands: Operands
+    ) -> tuple[tuple[Array, Array], tuple[Operands, Attended]]:
         result, peak, total = attention_forward(operands, method=method)
         logsumexp = peak + jnp.log(jnp.where(total == 0, 1, total))
         # `debug_infs` would object to a saved `-inf`.
         attended = Attended(result, at_least(peak, jnp.finfo(peak.dtype).min), total)
         return (cast(result, operands.inputs.query.dtype), logsumexp), (operands, attended)
 
-    def backward(wanted: Tree, saved: Tree, cotangents: Tree) -> tuple[Operands]:
+    def backward(
+        wanted: tuple[Operands],
+        saved: tuple[Operands, Attended],
+        cotangents: tuple[Array | None, ...],
+    ) -> tuple[Operands]:
         (operands, attended), (g, d_logsumexp) = saved, cotangents
         g = jnp.zeros_like(attended.result) if g is None else g
         flags = Differentiable(*map(bool, wanted[0].inputs))

@@ -5,7 +5,8 @@ import functools
 import math
 import os
 import warnings
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,11 +15,17 @@ from jax import Array
 from jaxops._attention import kernels, passes
 from jaxops._attention.arguments import Statics
 from jaxops._attention.attend import attention_forward
-from jaxops._attention.operands import CudnnCall, Differentiable, Method, Operands, Rules
+from jaxops._attention.operands import (
+    CudnnCall,
+    Differentiable,
+    Method,
+    Operands,
+    Rules,
+    numbers_along,
+)
 from jaxops._base.checks import check_option
 from jaxops._base.compiling import logger
 from jaxops._base.settings import is_plain
-from jaxops._base.types import Tree
 
 _MOST_KEYS_FOR_OUR_MASK = 4096
 
@@ -119,14 +126,14 @@ def _obstacle_in_tracing(operands: Operands, call: CudnnCall) -> str | None:
     return None
 
 
-def _cuda_device() -> Tree:
+def _cuda_device() -> jax.Device | None:
     device = jax.local_devices()[0]
     return device if "cuda" in device.client.platform_version.lower() else None
 
 
-def _both_passes(module: Tree, call: CudnnCall, operands: Operands, g: Array) -> list[Array]:
+def _both_passes(module: ModuleType, call: CudnnCall, operands: Operands, g: Array) -> list[Array]:
     """Returns the result and three gradients, from cuDNN's `kernels` or from our `passes`."""
-    options: Tree = {"method": Method(np.dtype(np.float32), "highest", call)}
+    options: dict[str, object] = {"method": Method(np.dtype(np.float32), "highest", call)}
     if module is passes:
         options["sizes"] = operands.inputs.scores_shape
     attended = module.forward(operands, **options)
@@ -135,7 +142,7 @@ def _both_passes(module: Tree, call: CudnnCall, operands: Operands, g: Array) ->
 
 
 @functools.cache
-def _passes_check(kind: _Kind, device: Tree) -> bool:
+def _passes_check(kind: _Kind, device: jax.Device) -> bool:
     # A fresh thread is outside whatever trace, mesh or setting the caller is in.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         fault = thread.submit(_fault_of, kind, device).result()
@@ -149,7 +156,7 @@ def _passes_check(kind: _Kind, device: Tree) -> bool:
     return not fault
 
 
-def _fault_of(kind: _Kind, device: Tree) -> str | None:
+def _fault_of(kind: _Kind, device: jax.Device) -> str | None:
     """Runs a small problem both ways. With a mask, some queries see no key."""
     rng, length, group = np.random.default_rng(0), 160, 1 + kind.is_grouped
     heads = (4 // group, group)
@@ -157,10 +164,12 @@ def _fault_of(kind: _Kind, device: Tree) -> str | None:
     key, value = rng.standard_normal((2, 2, length, heads[0], 1, kind.width)).astype(kind.dtype)
     call = CudnnCall(kind.width**-0.5, kind.is_causal, False)
     inputs = Differentiable(query, key, value, np.full((1,) * 5, call.scale, np.float32))
-    last = np.arange(length, dtype=np.int32).reshape(1, 1, 1, -1, 1) if kind.is_causal else None
-    masks: list[Tree] = [None]
+    last = numbers_along((1, 1, 1, length, 1), -2) if kind.is_causal else None
+    masks: list[Any] = [None]
     if kind.mask_heads is not None:
-        mask = rng.random((2, *(heads if kind.mask_heads > 1 else (1, 1)), length, length)) < 0.7
+        mask: Any = (
+            rng.random((2, *(heads if kind.mask_heads > 1 else (1, 1)), length, length)) < 0.7
+        )
         mask[..., 5, :] = False
         masks = [mask, mask[:1]]
     try:

@@ -18,13 +18,13 @@ from jaxops._attention.attend import attend
 from jaxops._attention.operands import Method, like_query
 from jaxops._base.compiling import always_jit, operator_scope
 from jaxops._base.sharding import with_auto_axes
-from jaxops._base.types import Input, Tree
+from jaxops._base.types import Input
 
 
-def attention(arguments: Arguments, statics: Statics) -> tuple[Tree, Tree]:
-    """Returns the result and the logsumexp, for checked and traced arguments."""
+def attention(arguments: Arguments, statics: Statics) -> tuple[Any, Any]:
+    """Returns the result and the logsumexp, or two Nones under `only_on_cudnn` without cuDNN."""
 
-    def run(arguments: Arguments) -> tuple[Tree, Tree]:
+    def run(arguments: Arguments) -> tuple[Array | None, Array | None]:
         operands = as_operands(arguments, statics)
         is_causal = statics.right == 0 and arguments.query_offset is None
         call = cudnn.choose(operands, statics, is_causal)

@@ -4,6 +4,7 @@ import functools
 import math
 import string
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -87,7 +88,7 @@ def _backward_on_shard(
 ) -> tuple[Array, Array, Array]:
     """Builds the pullback around the saved arrays, so that no forward kernel runs again."""
     again, its_logsumexp, pull = _linearized(call, query, key, value, mask)
-    saved: Tree = {id(again): result, id(its_logsumexp): logsumexp}
+    saved: Any = {id(again): result, id(its_logsumexp): logsumexp}
     pull = jax.tree.map(lambda leaf: saved.get(id(leaf), leaf).reshape(leaf.shape), pull)
     d_query, d_key, d_value = pull(g.reshape(again.shape))
     return d_query.reshape(query.shape), d_key.reshape(key.shape), d_value.reshape(value.shape)
@@ -99,7 +100,7 @@ def _on_shards(
     mask: Array | None,
     axes: Sequence[Sequence[str]],
     results: Sequence[Sequence[str]],
-) -> Tree:
+) -> Sequence[Array]:
     """Calls `f` on each device's sequences and heads. JAX alone would give each the whole mask."""
     batch = string.ascii_uppercase[: arrays[0].ndim - 4]
     axes, results = ([[*batch, *its] for its in each] for each in (axes, results))
@@ -109,11 +110,13 @@ def _on_shards(
         arrays, axes = [*arrays, mask], [*axes, [*lanes, "t", "s"]]
     splittable = [*batch, "k"]
 
-    def on_shard(*arrays: Array) -> Tree:
+    def on_shard(*arrays: Array) -> Sequence[Array]:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             return f(*arrays)
 
-    def partition(mesh: jax.sharding.Mesh, shapes: Tree, _: Tree) -> Tree:
+    def partition(
+        mesh: jax.sharding.Mesh, shapes: Sequence[jax.ShapeDtypeStruct], _: object
+    ) -> tuple[object, ...]:
         pairs = zip(axes[0], shapes[0].sharding.spec, strict=False)
         split = {axis: name for axis, name in pairs if axis in splittable}
 
@@ -149,7 +152,8 @@ def forward(operands: Operands, method: Method) -> Attended:
     total = jnp.ones_like(peak)
     if mask is not None:
         # The kernel hides a key by a finite bias, so a query without a key needs our care.
-        sees = jnp.any(operands.rules.allow(numbers_along(mask.shape, -1)), -1, keepdims=True)
+        allowed = jnp.asarray(operands.rules.allow(numbers_along(mask.shape, -1)))
+        sees = jnp.any(allowed, -1, keepdims=True)
         result = jnp.where(like_query(sees), result, 0)
         peak, total = jnp.where(sees, peak, -jnp.inf), jnp.where(sees, total, 0)
     return Attended(cast(result, np.float32), peak, total)

@@ -38,17 +38,17 @@ class Differentiable(NamedTuple):
 class Rules(NamedTuple):
     """What decides whether a query sees a key. None allows everything."""
 
-    first: Tree = None  # The first key that each query may see.
-    last: Tree = None
-    mask: Tree = None
-    query_segments: Tree = None
-    key_segments: Tree = None
-    query_exists: Tree = None  # What does not exist may hold anything, NaN too.
-    key_exists: Tree = None
+    first: Array | None = None  # The first key that each query may see.
+    last: Array | None = None
+    mask: Array | None = None
+    query_segments: Array | None = None
+    key_segments: Array | None = None
+    query_exists: Array | None = None  # What does not exist may hold anything, NaN too.
+    key_exists: Array | None = None
 
-    def allow(self, keys: Array, bias: Array | None = None) -> Tree:
+    def allow(self, keys: Array, bias: Array | None = None) -> Array | None:
         """Returns where a query sees a key, or None for everywhere. `keys` has their numbers."""
-        conditions = [self.mask, self.query_exists, self.key_exists]
+        conditions: list[Array | bool | None] = [self.mask, self.query_exists, self.key_exists]
         if self.first is not None:
             conditions.append(keys >= self.first)
         if self.last is not None:
@@ -65,9 +65,11 @@ class Dropout(NamedTuple):
 
     keep: Array  # The probability.
     gain: Array
-    words: Tree = None  # The key's two words.
-    row_starts: Tree = None  # The high and the low word of the position of each row's first draw.
-    kept: Tree = None
+    words: tuple[Array, ...] = ()  # The key's two words.
+    row_starts: tuple[
+        Array, ...
+    ] = ()  # The high and the low word of the position of each row's first draw.
+    kept: Array | None = None
 
     def __call__(self, keys: Array) -> Array:
         """Returns which weights are kept, for the keys with these numbers."""

@@ -22,7 +22,7 @@ from jaxops._base.checks import nan_unless
 from jaxops._base.opaque import computed_once
 from jaxops._base.sharding import vary_like
 from jaxops._base.trees import all_present
-from jaxops._base.types import Shape, Tree
+from jaxops._base.types import Shape
 from jaxops._math.denominators import centred
 from jaxops._math.logits import capped
 from jaxops._math.special import exp_nonpositive
@@ -56,12 +56,10 @@ class _Scores:
         self._is_product = is_wide and softcap is None and bias is None
 
     def product(self, axes: str, a: Array, b: Array, dtype: np.dtype | None = None) -> Array:
-        axes, dtype = (
-            "..." + axes.replace(",", ",...").replace(">", ">..."),
-            dtype or self._method.dtype,
-        )
-        options: Tree = {"precision": self._method.precision, "preferred_element_type": self._wide}
-        return jnp.einsum(axes, cast(a, dtype), cast(b, dtype), **options)
+        axes = "..." + axes.replace(",", ",...").replace(">", ">...")
+        a, b = (cast(x, dtype or self._method.dtype) for x in (a, b))
+        precision = self._method.precision
+        return jnp.einsum(axes, a, b, precision=precision, preferred_element_type=self._wide)
 
     @property
     def sees(self) -> Array | bool:
@@ -135,11 +133,12 @@ def forward(operands: Operands, method: Method, sizes: Shape) -> Attended:
 
         nothing = _zeros(inputs, (*sizes[:-1], 1))
         sums = Attended(_zeros(inputs, (*sizes[:-1], width)), nothing - jnp.inf, nothing)
-        start: Tree = None if row.counts[-1] == 1 else sums, nothing != 0
-        sums, sees = walk.tiles(row, absorb, start)
+        start = None if row.counts[-1] == 1 else sums
+        found, sees = walk.tiles(row, absorb, (start, nothing != 0))
+        assert found is not None
         # A query that sees a key and has no finite peak has overflowed. The loss must show that.
-        validity = nan_unless(jnp.isfinite(sums.peak) | ~sees, nothing.dtype)
-        sums = sums._replace(total=sums.total * validity)
+        validity = nan_unless(jnp.isfinite(found.peak) | ~sees, nothing.dtype)
+        sums = found._replace(total=found.total * validity)
         if inputs.sinks is not None:
             sinks = row.take(inputs.sinks)
             peak = jnp.maximum(sums.peak, lax.stop_gradient(sinks))

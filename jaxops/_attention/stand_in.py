@@ -1,5 +1,7 @@
 """Runs attention in the place of stock code, whose results it keeps."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,14 +14,13 @@ from jaxops._base.arrays import cast, with_rank, working_dtype
 from jaxops._base.compiling import always_jit
 from jaxops._base.settings import is_plain
 from jaxops._base.sharding import also_split_as, explicit_names, vary_like, with_auto_axes
-from jaxops._base.types import Tree
 
 # Up to here, stock's rounded scores are faster on an accelerator than our tiles.
 _MOST_KEYS_FOR_STOCK = 2048
 _HIDDEN_SCORE = -0.7 * float(np.finfo(np.float32).max)  # That of `jax.nn`.
 
 
-def attention_or_none(*arrays: Tree, **keywords: Tree) -> tuple[Array, Array] | None:
+def attention_or_none(*arrays: Any, **keywords: Any) -> tuple[Array, Array] | None:
     """Returns the result and a constant logsumexp, or None if stock's own code should run.
 
     A query whose keys are all masked weighs them equally, as it does there.

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxops._attention.operands import Operands, Rules, numbers_along
 from jaxops._base.arrays import cast, summed_like
-from jaxops._base.types import Shape, Tree
+from jaxops._base.types import Shape
 
 Carry = TypeVar("Carry")
 _EDGE = 1024
@@ -68,7 +68,7 @@ class Tile(NamedTuple):
             return None
         return self.positions(axis) >= cast(self.numbers[axis], np.int32) * self.sizes[axis]
 
-    def _window(self, x: Array, along: int | None) -> tuple[list[Tree], list[int]]:
+    def _window(self, x: Array, along: int | None) -> tuple[list[Array | np.int32], list[int]]:
         axes: list[int | None] = list(range(x.ndim))
         if along is not None:
             axes = [*axes[:-4], along, *axes[-4:-2], None]

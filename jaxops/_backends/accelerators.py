@@ -1,13 +1,14 @@
 """Variants for GPUs and TPUs, where products must be large, and passes over memory few."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._attention.attend import attention_backward, attention_forward
+from jaxops._attention.attend import AttentionPass, attention_backward, attention_forward
 from jaxops._attention.operands import Method, Operands
 from jaxops._base.arrays import cast, inverse_power_of_two, row_peak, row_sum
 from jaxops._base.compiling import logger
@@ -47,7 +48,7 @@ def _product(
 
 
 @in_order.variant("gpu", "tpu")
-def _in_order(*arrays: Tree) -> Tree:
+def _in_order(*arrays: Array | None) -> tuple[Array | None, ...]:
     is_alone = visible_devices(*jax.tree.leaves(arrays)) in (None, 1)
     return arrays if is_alone else lax.optimization_barrier(arrays)
 
@@ -61,7 +62,7 @@ for _sweep in (sweep_tokens, sweep_classes, multiply_out):
 
 
 def _attention(
-    step: Tree, operands: Operands, *arrays: Tree, method: Method, **options: Tree
+    step: AttentionPass, operands: Operands, *arrays: Tree, method: Method, **options: Any
 ) -> Tree:
     """Multiplies half precision as it is."""
     if (dtype := operands.inputs.query.dtype).itemsize == 2:
@@ -69,7 +70,7 @@ def _attention(
     return step.in_tiles(operands, *arrays, method=method, **options)
 
 
-def _attention_on_gpu(step: Tree, *arrays: Tree, method: Method, **options: Tree) -> Tree:
+def _attention_on_gpu(step: AttentionPass, *arrays: Tree, method: Method, **options: Any) -> Tree:
     if method.cudnn is None:
         return _attention(step, *arrays, method=method, **options)
     logger.debug("%s runs on cuDNN.", step.plain.__name__)

@@ -8,11 +8,12 @@ transpose. Partial evaluation cannot look inside, so only the rule's own residua
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.interpreters import ad
 
 from jaxops._base import compat
@@ -51,7 +52,7 @@ def apply_rule(forward: Forward, backward: Backward, *operands: Tree) -> Tree:
     if is_plain():
         return body(*vary_together(leaves))
 
-    def jvp(primals: Sequence[Array], tangents: Sequence[Tree]) -> tuple[Tree, Tree]:
+    def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Tree, Tree]:
         flags = [
             is_floating(jax.typeof(primal).dtype) and not isinstance(tangent, SymbolicZero)
             for primal, tangent in zip(primals, tangents, strict=True)
@@ -60,7 +61,7 @@ def apply_rule(forward: Forward, backward: Backward, *operands: Tree) -> Tree:
         live = [i for i, flag in enumerate(flags) if flag]
         types = [jax.typeof(primal) for primal in primals]
 
-        def fwd(*leaves: Tree) -> tuple[Tree, Tree]:
+        def fwd(*leaves: CustomVJPPrimal) -> tuple[Tree, Tree]:
             result, saved = forward(wanted, *tree.unflatten(jnp.asarray(x.value) for x in leaves))
             return result, compat.pack_keys(saved)
 
@@ -91,7 +92,7 @@ def floats_only(cotangents: Tree) -> Tree:
     return jax.tree.map(lambda cotangent: cotangent if _is_live(cotangent) else None, cotangents)
 
 
-def _is_live(cotangent: Tree) -> bool:
+def _is_live(cotangent: Array | SymbolicZero | ad.Zero) -> bool:
     return not isinstance(cotangent, SymbolicZero | ad.Zero) and is_floating(cotangent.dtype)
 
 
@@ -134,15 +135,17 @@ def _push_forward(linear: Function, result: Tree, tangents: Sequence[Array]) -> 
     return jax.tree.unflatten(result_tree, replace(zeros, floats, pushed))
 
 
-def _evaluate(*args: Array, push: Function, saved: int, **_: Tree) -> list[Array]:
+def _evaluate(*args: Array, push: Function, saved: int, **_: object) -> list[Array]:
     return list(push(args[:saved], args[saved:]))
 
 
-def _jvp(primals: Tree, tangents: Tree, **params: Tree) -> Tree:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Tree:
     return jvp_where_live(functools.partial(_evaluate, **params), primals, tangents)
 
 
-def _transpose(cotangents: Tree, *args: Tree, pull: Function, saved: int, **_: Tree) -> list[Tree]:
+def _transpose(
+    cotangents: Sequence[Array], *args: Array, pull: Function, saved: int, **_: object
+) -> Sequence[Array | None]:
     if not any(map(_is_live, cotangents)):
         return [None] * len(args)
     if is_jit_disabled():
@@ -155,8 +158,14 @@ def _transpose(cotangents: Tree, *args: Tree, pull: Function, saved: int, **_: T
 
 
 def _batch(
-    args: Tree, dims: Dims, *, push: Function, pull: Function, saved: int, types: Sequence[Aval]
-) -> Tree:
+    args: Sequence[Array],
+    dims: Dims,
+    *,
+    push: Function,
+    pull: Function,
+    saved: int,
+    types: Sequence[Aval],
+) -> tuple[Sequence[Array], list[int]]:
     residuals = tuple(args[:saved])
     tangents = jax.vmap(lambda *args: args[saved:], tuple(dims))(*args)  # All batched, on axis 0.
     push, pull = (jax.vmap(f, (tuple(dims[:saved]), 0)) for f in (push, pull))

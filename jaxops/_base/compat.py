@@ -1,7 +1,8 @@
 """Everything that differs between the supported versions of JAX."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.experimental
@@ -19,7 +20,9 @@ enable_x64: Function = (jax if hasattr(jax, "enable_x64") else jax.experimental)
 def register_batcher(primitive: Primitive, rule: Function) -> None:
     """Registers `rule(operands, mapped axes, **parameters)` for calls with a mapped operand."""
 
-    def fancy(_: Tree, operands: Tree, dims: Tree, **parameters: object) -> Tree:
+    def fancy(
+        _: object, operands: Sequence[Array], dims: Sequence[int | None], **parameters: object
+    ) -> object:
         if any(dim is not None for dim in dims):
             return rule(operands, dims, **parameters)
         results = primitive.bind(*operands, **parameters)
@@ -49,13 +52,13 @@ def as_weak(x: Array) -> Array:
 @dataclasses.dataclass
 class _PackedKey:
     words: Array
-    impl: Tree = dataclasses.field(metadata={"static": True})
+    impl: Any = dataclasses.field(metadata={"static": True})
 
 
 def pack_keys(tree: Tree) -> Tree:
     """Replaces typed keys by their words, because `cond` on JAX 0.7 cannot save a typed key."""
 
-    def pack(leaf: Array) -> Tree:
+    def pack(leaf: Array) -> Array | _PackedKey:
         if not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return leaf
         return _PackedKey(jax.random.key_data(leaf), jax.random.key_impl(leaf))
@@ -64,10 +67,9 @@ def pack_keys(tree: Tree) -> Tree:
 
 
 def unpack_keys(tree: Tree) -> Tree:
-    def is_packed(node: Tree) -> bool:
-        return isinstance(node, _PackedKey)
+    def unpack(node: Array | _PackedKey) -> Array:
+        if not isinstance(node, _PackedKey):
+            return node
+        return jax.random.wrap_key_data(node.words, impl=node.impl)
 
-    def unpack(node: Tree) -> Tree:
-        return jax.random.wrap_key_data(node.words, impl=node.impl) if is_packed(node) else node
-
-    return jax.tree.map(unpack, tree, is_leaf=is_packed)
+    return jax.tree.map(unpack, tree, is_leaf=lambda node: isinstance(node, _PackedKey))

@@ -9,7 +9,7 @@ the compiler removes whatever a pass does not use.
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ class Step(NamedTuple):
     outside: Array | float | None = None
 
 
-Declared = tuple[Array, Sequence[Tree]]  # Each partial is an array, a Step or None.
+Declared = tuple[Array, Sequence[Any]]  # Each partial is an array, a Step or None.
 Declaration = Callable[..., Declared]
 _Arguments = ParamSpec("_Arguments")
 
@@ -148,7 +148,7 @@ class Elementwise:
         return value, (None, region, others)
 
     def _backward(
-        self, dtype: np.dtype, wanted: Tree, saved: Tree, cotangent: Array
+        self, dtype: np.dtype, wanted: tuple[bool, ...], saved: Tree, cotangent: Array
     ) -> list[Array | None]:
         x, region, others = saved
         if x is None:  # Only the two slopes of the Step are used, so any `x` will do.

@@ -8,7 +8,7 @@ derivative, and `batched_by` a rule for `vmap`.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -161,8 +161,13 @@ def _evaluate(*leaves: Array, call: Call, jaxpr: ClosedJaxpr, **_: object) -> Se
 
 
 def _lower(
-    platform: str, context: Tree, *values: Tree, call: Call, jaxpr: ClosedJaxpr, **_: object
-) -> Tree:
+    platform: str,
+    context: mlir.LoweringRuleContext,
+    *values: object,
+    call: Call,
+    jaxpr: ClosedJaxpr,
+    **_: object,
+) -> Any:
     exporting = context.module_context.lowering_parameters.for_export
     replacement = call.function.replacement(platform, exporting)
 
@@ -174,7 +179,9 @@ def _lower(
     return mlir.lower_fun(evaluate, multiple_results=True)(context, *values)
 
 
-def _transpose(cotangents: Tree, *args: Tree, call: Call, **_: object) -> list[Array | None]:
+def _transpose(
+    cotangents: Sequence[Array], *args: Any, call: Call, **_: object
+) -> list[Array | None]:
     linear = [i for i, arg in enumerate(args) if ad.is_undefined_primal(arg)]
     pull = transposed(
         lambda *xs: call.plain(*replace(args, linear, xs)), [args[i].aval for i in linear]
@@ -182,7 +189,9 @@ def _transpose(cotangents: Tree, *args: Tree, call: Call, **_: object) -> list[A
     return replace([None] * len(args), linear, pull(list(map(ad.instantiate_zeros, cotangents))))
 
 
-def _batch(leaves: Sequence[Array], dims: Dims, *, call: Call, **_: object) -> Tree:
+def _batch(
+    leaves: Sequence[Array], dims: Dims, *, call: Call, **_: object
+) -> tuple[list[Array], list[int]]:
     results = jax.tree.leaves(call.function.batch(call, leaves, tuple(dims)))
     return results, [0] * len(results)
 

@@ -90,7 +90,7 @@ def with_auto_axes(f: Function, *args: Tree, result_axes: Tree) -> Tree:
         return f(*args)
     args = jax.tree.map(without_reduced_axes, args)
 
-    def spec(axes: Tree) -> PartitionSpec:
+    def spec(axes: PartitionSpec | Sequence[int]) -> PartitionSpec:
         if isinstance(axes, PartitionSpec):
             return axes
         sharding = explicit_sharding(jax.tree.leaves(args)[0], axes)
@@ -118,7 +118,7 @@ def without_reduced_axes(x: Array) -> Array:
     )
 
 
-def sharded_as(sharding: NamedSharding | None, f: Callable[..., Array], *args: Tree) -> Array:
+def sharded_as(sharding: NamedSharding | None, f: Callable[..., Array], *args: Array) -> Array:
     """Calls `f(*args)` under automatic sharding, and gives the result an explicit `sharding`."""
     return (
         f(*args)

@@ -3,9 +3,10 @@
 import functools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
+from jax import Array
 
 from jaxops._base.types import Function, Tree
 
@@ -22,7 +23,7 @@ def any_leaf(flags: Tree) -> bool:
     return any(jax.tree.leaves(flags))
 
 
-def per_leaf(cotangents: Tree, like: Tree) -> list[Tree]:
+def per_leaf(cotangents: Tree, like: Tree) -> list[Array | None]:
     """Lists a cotangent for each leaf of `like`. A None stands for all the leaves below it."""
     given, tree = flatten(cotangents, is_leaf=lambda node: node is None)
     parts = zip(given, tree.flatten_up_to(like), strict=True)
@@ -34,7 +35,7 @@ def sum_of_present(*parts: Tree) -> Tree:
     return _combined(operator.add, parts)
 
 
-def flatten(tree: Tree, is_leaf: Function | None = None) -> tuple[list[Tree], Tree]:
+def flatten(tree: Tree, is_leaf: Function | None = None) -> tuple[list[Any], Any]:
     """Calls `jax.tree.flatten`, whose second result has no type that a checker can read."""
     return jax.tree.flatten(tree, is_leaf)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxops._activations.rectifiers import DEFAULT_SLOPE, leaky_relu
 from jaxops._activations.smooth import softplus
 from jaxops._base.checks import as_array, concrete, shape_of
 from jaxops._base.settings import is_plain
-from jaxops._base.types import Function, Input, Tree
+from jaxops._base.types import Function, Input
 from jaxops._dropout import dropout
 from jaxops._flax import head, norms, shared
 from jaxops._flax.stand_ins import StandIn, attend_like, look_up_like_flax, with_signature_of
@@ -242,10 +242,10 @@ class GroupNorm(linen.GroupNorm, StandIn):
 
 
 @with_signature_of(linen.dot_product_attention)
-def dot_product_attention(*args: Tree, **kwargs: Tree) -> Array:
+def dot_product_attention(*args: object, **kwargs: object) -> Array:
     """Replaces `flax.linen.dot_product_attention`: the same arguments, results and masks."""
 
-    def promote(given: Tree) -> Sequence[Array]:
+    def promote(given: Mapping[str, Any]) -> Sequence[Array]:
         return flax_promote_dtype(
             given["query"], given["key"], given["value"], dtype=given["dtype"]
         )

@@ -11,6 +11,7 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype as flax_promote_dtype
 from flax.typing import Dtype, Initializer, PrecisionLike
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops._activations.piecewise import hard_sigmoid
 from jaxops._activations.rectifiers import DEFAULT_SLOPE, choose_slope, leaky_relu
@@ -18,7 +19,7 @@ from jaxops._activations.smooth import softplus
 from jaxops._base.checks import NONZERO, as_array, as_parameter
 from jaxops._base.compat import reshard
 from jaxops._base.settings import is_plain
-from jaxops._base.types import Function, Input, Tree
+from jaxops._base.types import Function, Input
 from jaxops._dropout import dropout
 from jaxops._flax import compat, head, norms, shared
 from jaxops._flax.stand_ins import StandIn, attend_like, look_up_like_flax, with_signature_of
@@ -280,10 +281,10 @@ class GroupNorm(nnx.GroupNorm, StandIn):
 
 
 @with_signature_of(nnx.dot_product_attention)
-def dot_product_attention(*args: Tree, **kwargs: Tree) -> Array:
+def dot_product_attention(*args: object, **kwargs: object) -> Array:
     """Replaces `flax.nnx.dot_product_attention`: the same arguments, results and masks."""
 
-    def promote(given: Tree) -> Sequence[Array]:
+    def promote(given: Mapping[str, Any]) -> Sequence[Array]:
         return given["promote_dtype"](
             (given["query"], given["key"], given["value"]), dtype=given["dtype"]
         )
@@ -295,12 +296,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention, StandIn):
     """Replaces `flax.nnx.MultiHeadAttention`, with our attention as the default `attention_fn`."""
 
     @with_signature_of(nnx.MultiHeadAttention.__init__)
-    def __init__(self, *args: Tree, **kwargs: Tree) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.setdefault("attention_fn", dot_product_attention)
         super().__init__(*args, **kwargs)
 
     @with_signature_of(nnx.MultiHeadAttention.__call__)
-    def __call__(self, *args: Tree, decode: bool | None = None, **kwargs: Tree) -> Array:
+    def __call__(self, *args: Any, decode: bool | None = None, **kwargs: Any) -> Array:
         if self.decode if decode is None else decode:
             # The cache's mask is causal already. Flax 0.12.8 would hide all keys but the first.
             kwargs.pop("is_causal", None)
@@ -310,7 +311,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention, StandIn):
 class Embed(nnx.Embed, StandIn):
     """Replaces `flax.nnx.Embed`. Its gradient is summed as that of `jaxops.embed` is."""
 
-    def __call__(self, inputs: Array, out_sharding: Tree = None) -> Array:
+    def __call__(
+        self, inputs: Array, out_sharding: NamedSharding | PartitionSpec | None = None
+    ) -> Array:
         table, dtype = self.embedding[...], self.dtype
         if self.promote_dtype is not flax_promote_dtype:
             (table,), dtype = self.promote_dtype((table,), dtype=dtype, inexact=False), None

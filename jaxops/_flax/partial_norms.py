@@ -47,14 +47,14 @@ def _normalized(
     return jnp.where(lacks_result, jnp.where(in_empty_row, jnp.nan, unguarded), y), (rows, is_empty)
 
 
-def _normalize_masked(x: Array, *others: Array, layout: Layout, dtype: np.dtype) -> Array:
+def _normalize_masked(x: Array, *others: Array | None, layout: Layout, dtype: np.dtype) -> Array:
     span, constant = layout.span, constant_axes(x, *others[:2])
 
-    def forward(_: Tree, x: Array, scale: Tree, *others: Array) -> tuple[Array, Tree]:
+    def forward(_: object, x: Array, scale: Array | None, *others: Array) -> tuple[Array, Tree]:
         y, found = in_one_step(x, scale, *others, f=_normalized, layout=layout, devices=Devices())
         return cast(y, dtype), (x, scale, others[-1], *found)
 
-    def backward(_: Tree, saved: Tree, cotangent: Array) -> tuple[Array | None, ...]:
+    def backward(_: object, saved: Tree, cotangent: Array) -> tuple[Array | None, ...]:
         x, scale, mask, rows, is_empty = saved
         z, g = (cast(a, rows.gain.dtype) for a in (x, cotangent))
         counts, in_empty_row = jnp.broadcast_to(mask, x.shape), span.spread(is_empty, z)
@@ -81,12 +81,12 @@ def normalize_partly(
     """
 
     def run(x: Array, mask: Array, *given: Real | None) -> Array:
-        operands = x, *wide_parameters(working_dtype(x.dtype, dtype), *given), mask
+        operands = *wide_parameters(working_dtype(x.dtype, dtype), *given), mask
         if devices.axis_name is None:
-            return _normalize_masked(*operands, layout=layout, dtype=dtype)
+            return _normalize_masked(x, *operands, layout=layout, dtype=dtype)
         # A backward rule runs outside the `vmap` that may bind this name, so JAX derives it.
         together = functools.partial(_normalized, layout=layout, devices=devices)
-        return cast(jax.checkpoint(together)(*operands)[0], dtype)
+        return cast(jax.checkpoint(together)(x, *operands)[0], dtype)
 
     with operator_scope(layout.name):
         return with_auto_axes(run, x, mask, *parameters, result_axes=range(x.ndim))

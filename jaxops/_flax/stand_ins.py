@@ -18,7 +18,7 @@ from jaxops._attention.stand_in import attention_or_none
 from jaxops._base.arrays import cast, working_dtype
 from jaxops._base.checks import concrete, is_floating
 from jaxops._base.settings import is_plain
-from jaxops._base.types import Function, Tree
+from jaxops._base.types import Function
 from jaxops._embedding import look_up
 
 # The arguments of Flax's attention that need no weights.
@@ -33,7 +33,7 @@ class StandIn(abc.ABC):  # noqa: B024
     """Counts instances of Flax's class of the same name as its own. A user's subclass does not."""
 
     @classmethod
-    def __subclasshook__(cls, other: type) -> Tree:
+    def __subclasshook__(cls, other: type) -> bool:
         if not cls.__module__.startswith("jaxops._flax."):
             return NotImplemented
         original = (base for base in cls.__mro__[1:] if base.__name__ == cls.__name__)
@@ -50,7 +50,7 @@ def share_submodules(original: ModuleType, name: str) -> None:
             sys.modules.setdefault(f"{name}.{short}", module)
 
 
-def attend_like(original: Function, promote: Function, *args: Tree, **kwargs: Tree) -> Array:
+def attend_like(original: Function, promote: Function, *args: object, **kwargs: object) -> Array:
     """Returns `original(*args, **kwargs)`. It runs that only for what needs the weights themselves.
 
     `promote(given)` returns the query, the key and the value in the dtype of the call.

@@ -110,10 +110,12 @@ def sweep_classes(
     def zero_overlap(block: Chunk, array: Array, axis: int) -> Array:
         return grouping.merge(block.zero_overlap(grouping.split(array, axis), axis), axis)
 
-    def pull_head(block: Chunk, index: int, head: Head, d_logits: Array, d_x: Tree) -> Tree:
+    def pull_head(
+        block: Chunk, index: int, head: Head, d_logits: Array, d_x: Array | None
+    ) -> tuple[Array | None, Head]:
         wants, products = wanted[index], every_products[index]
         axis, d_kernel, d_bias = products.class_axis, None, None
-        if wants.x:
+        if d_x is not None:
             d_x = d_x + products.d_x(d_logits, zero_overlap(block, head.kernel, axis))
         if wants.kernel and rows:
             d_kernel = products.d_kernel_of_groups(head.x, d_logits)
@@ -123,7 +125,9 @@ def sweep_classes(
             d_bias = summed_like(d_logits, head.bias)
         return d_x, Head(None, d_kernel, d_bias)
 
-    def pull_leaf(block: Chunk, flag: bool, leaf: Array, d: Tree, total: Tree) -> Tree:
+    def pull_leaf(
+        block: Chunk, flag: bool, leaf: Array, d: Array | None, total: Array | None
+    ) -> tuple[Array | None, Array | None]:
         if not flag or d is None:
             return total, None
         if total is None:

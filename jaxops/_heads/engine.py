@@ -134,7 +134,7 @@ def _with_rule(
     weigh = functools.partial(_weighed, options=options)
 
     def forward(
-        wanted: Tree, heads: tuple[Head, ...], given: Given, needed: Tree
+        wanted: Tree, heads: tuple[Head, ...], given: Given, needed: Array | None
     ) -> tuple[Tree, Tree]:
         wanted[1].check_wanted()
         plan, reason = choose_plan(options, shapes, wanted[0], wanted[1], needed is not None)

@@ -26,7 +26,7 @@ class ForwardResults(NamedTuple):
 
     summary: Summary
     d_heads: Tree = None
-    d_logits: Tree = None
+    d_logits: Array | None = None
 
 
 def _tokens_per_chunk(plan: Plan, hidden: int, classes: int, heads: int) -> int:

@@ -37,7 +37,7 @@ class Given(NamedTuple):
     tokens: Tree = None  # Whatever else is known about a token. It has no gradient.
     parameters: Tree = None  # `pull` gives their gradients.
     adjustments: Tree = None  # One for each entry of `Objective.reads`.
-    indices: Tree = None  # Each class's number.
+    indices: Array | None = None  # Each class's number.
 
     @property
     def per_token(self) -> tuple[Tree, ...]:
@@ -111,6 +111,7 @@ class Objective(abc.ABC):
         self, raws: Sequence[Array], given: Given, classes: Classes, masked: Array | None = None
     ) -> list[Logits]:
         """Adjusts the heads' logits. In the `masked` rows, a NaN counts as `-inf`."""
+        assert given.indices is not None
         pairs = zip(self.reads, given.adjustments, strict=True)
         return [Logits(raws[head], each, classes, given.indices, masked) for head, each in pairs]
 

@@ -22,7 +22,7 @@ from jaxops._base.checks import (
     shape_of,
 )
 from jaxops._base.sharding import explicit_shards
-from jaxops._base.types import Input, Shape, Tree
+from jaxops._base.types import Input, Shape
 from jaxops._heads.linear import Head, Products
 from jaxops._math.classes import Classes
 
@@ -77,7 +77,7 @@ class Options(NamedTuple):
         return *heads[index].x.shape[:-1], heads[index].kernel.shape[not self.transposed[index]]
 
 
-def check_vector(name: str, array: Tree, length: int, classes: Classes) -> Tree:
+def check_vector(name: str, array: Array | None, length: int, classes: Classes) -> Array | None:
     """Checks a vector over a kernel's classes. Given all shards' classes, it takes this one's."""
     if classes.axis_name is not None and shape_of(array) == (classes.count(length),):
         return classes.local_part(jnp.asarray(array), length)
@@ -126,7 +126,7 @@ def _known_layout(heads: Sequence[Head], transposed: Sequence[bool]) -> tuple[Sh
     return (of_x or ())[:-1] or None, is_whole
 
 
-def _check_low_rank(low_rank: Tree, hidden: int, classes: int, dtype: np.dtype | None) -> Head:
+def _check_low_rank(low_rank: object, hidden: int, classes: int, dtype: np.dtype | None) -> Head:
     if not isinstance(low_rank, tuple | list) or len(low_rank) != 2:
         raise TypeError(
             f"`low_rank` must be a pair of arrays (a, b) or None, got {type(low_rank).__name__}."
@@ -166,7 +166,7 @@ def _check_head(
     return Head(x if dtype is None else cast(x, dtype), _as_kernel(kernel, dtype), bias), transposed
 
 
-def _as_kernel(kernel: Tree, dtype: np.dtype | None) -> Tree:
+def _as_kernel(kernel: Array, dtype: np.dtype | None) -> Array:
     """Casts a kernel, unless the products can: they round float32, and widen what is narrower."""
     if dtype is None or kernel.dtype == np.float32 or kernel.dtype.itemsize < dtype.itemsize:
         return kernel

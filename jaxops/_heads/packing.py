@@ -57,7 +57,7 @@ def _largest(counts: Array) -> Array:
 
 
 @_largest.def_vmap
-def _largest_of_batch(_: int, __: Tree, counts: Array) -> tuple[Array, bool]:
+def _largest_of_batch(_: int, __: object, counts: Array) -> tuple[Array, bool]:
     """A loop whose length is mapped would copy all that it carries at every step."""
     return _largest(counts), False
 

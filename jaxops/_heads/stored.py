@@ -6,7 +6,6 @@ from jax import Array
 from jaxops._base.arrays import cast, summed_like
 from jaxops._base.chunks import Chunk, Grouping, walk_chunks
 from jaxops._base.opaque import Dispatched
-from jaxops._base.types import Tree
 from jaxops._heads.linear import Head, Products, first_classes, sum_of_groups
 from jaxops._heads.options import Options
 from jaxops._heads.packing import rows_per_step
@@ -15,7 +14,7 @@ _SUMS_PER_BLOCK = 2**25
 
 
 @Dispatched
-def in_order(first: Tree, then: Tree) -> tuple[Tree, Tree]:
+def in_order(first: Array | None, then: Array) -> tuple[Array | None, Array]:
     """Returns its arguments. A back end may finish `first` before anything uses `then`."""
     return first, then
 

@@ -20,7 +20,7 @@ from jaxops._base.compiling import always_jit
 from jaxops._base.elementwise import Declared, elementwise
 from jaxops._base.types import Input
 from jaxops._heads.objective import Targets
-from jaxops._losses.evaluation import evaluate
+from jaxops._losses.evaluation import Weighted, evaluate
 from jaxops._losses.scalars import check_scalars, harmless_if_unused
 from jaxops._losses.targets import (
     Reduction,
@@ -82,7 +82,7 @@ def _binary_cross_entropy(
 ) -> Array:
     def weighted_losses(
         operands: tuple[Array, Array], targets: Targets, dtype: np.dtype
-    ) -> tuple[Array, Array | None, None]:
+    ) -> Weighted:
         (z, pos_weight), (labels, ignore_index, _, weights, _, scalars) = operands, targets
         assert labels is not None
         weights = with_rank(cast(1 if weights is None else weights, dtype), z.ndim)

@@ -46,7 +46,7 @@ from jaxops._losses.targets import (
     without_axis,
 )
 from jaxops._math.classes import Classes
-from jaxops._math.denominators import SplitDenominator
+from jaxops._math.denominators import SplitDenominator, exponentials
 from jaxops._math.logits import Logits, PivotedSoftmax, around_label, around_prediction
 from jaxops._math.products import cleared, underflow_absorbs_inf, zero_absorbs_nan
 from jaxops._math.special import exp_nonpositive, expm1_nonpositive, power_and_log
@@ -73,14 +73,14 @@ class TokenStats(NamedTuple):
 class Terms(NamedTuple):
     """The terms of the table above, or their weights. One that is not asked for is None."""
 
-    labelled: Tree = None
-    spread: Tree = None
-    z_loss: Tree = None
+    labelled: Array | None = None
+    spread: Array | None = None
+    z_loss: Array | None = None
 
 
 class _Parameters(NamedTuple):
-    mass: Tree  # How the target is spread over the classes.
-    focal_gamma: Tree
+    mass: Array | None  # How the target is spread over the classes.
+    focal_gamma: Array | None
 
 
 @elementwise(gamma=ANYTHING)
@@ -99,9 +99,15 @@ def _costs(log_p: Array, focal_gamma: Array | None) -> Declared:
     return (-log_p, (1, None)) if focal_gamma is None else _focal.declaration(-log_p, focal_gamma)
 
 
-def _z_loss_root(softmax: PivotedSoftmax, given: Given) -> Array:
-    log_total = softmax.denominator.log_total
+def _z_loss_root(denominator: SplitDenominator, given: Given) -> Array:
+    log_total = denominator.log_total
     return cleared(log_total, given.weights.z_loss == 0, ~jnp.isfinite(log_total))
+
+
+def token_stats(softmax: PivotedSoftmax, log_probs: Array) -> TokenStats:
+    """Reads the statistics from the result of `around_prediction`."""
+    assert softmax.entropy is not None
+    return TokenStats(log_probs, softmax.entropy, softmax.denominator.log_total, softmax.pivot)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,35 +150,40 @@ class CrossEntropy(Objective):
 
     def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
         (z,), labels, (mass, gamma) = logits, given.tokens, given.parameters
-        terms, total_mass, statistics = Terms(), None, None
+        terms, softmax, total_mass, statistics = Terms(), None, None, None
         if labels is None:
-            softmax = PivotedSoftmax(SplitDenominator.of(z.values, z.peak(), z.classes))
-        elif self.with_statistics:
-            softmax = around_prediction(z, labels)
-            log_total = softmax.denominator.log_total
-            statistics = TokenStats(softmax.log_p, softmax.entropy, log_total, softmax.pivot)
+            denominator = SplitDenominator.of(z.values, z.peak(), z.classes)
         else:
-            softmax = around_label(z, labels)
-        if labels is not None:
-            terms = Terms(labelled=_costs(softmax.log_p, gamma)[0])
+            softmax = (around_prediction if self.with_statistics else around_label)(z, labels)
+            statistics = token_stats(softmax, softmax.log_p) if self.with_statistics else None
+            denominator, terms = softmax.denominator, Terms(_costs(softmax.log_p, gamma)[0])
         if mass is not None:
-            costs, (slopes, _) = _costs(softmax.denominator.log_probabilities(z.values), gamma)
-            terms = terms._replace(spread=z.classes.sum(zero_absorbs_nan(mass, costs)))
-            total_mass = z.classes.sum(mass * slopes) + jnp.zeros_like(terms.spread)
+            costs, (slopes, _) = _costs(denominator.log_probabilities(z.values), gamma)
+            spread = z.classes.sum(zero_absorbs_nan(mass, costs))
+            terms = terms._replace(spread=spread)
+            total_mass = z.classes.sum(mass * slopes) + jnp.zeros_like(spread)
         if given.weights.z_loss is not None:
-            terms = terms._replace(z_loss=_z_loss_root(softmax, given) ** 2)
-        return Summary(terms, (softmax, total_mass), statistics)
+            terms = terms._replace(z_loss=_z_loss_root(denominator, given) ** 2)
+        return Summary(terms, (softmax or denominator, total_mass), statistics)
 
     def pull(
-        self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree
-    ) -> tuple[Sequence[Array], Tree]:
+        self,
+        logits: Sequence[Logits],
+        given: Given,
+        saved: Tree,
+        d_terms: Terms | None,
+        d_statistics: Tree,
+    ) -> tuple[Sequence[Array], _Parameters | None]:
         (z,), (softmax, total_mass), (mass, gamma) = logits, saved, given.parameters
-        denominator, g = softmax.denominator, d_terms or Terms()
-        d_log_p, d_entropy, d_log_total, _ = d_statistics or (None,) * 4
-        e, off_label = softmax.exponentials(z)
+        if isinstance(softmax, SplitDenominator):  # Soft targets have no pivot.
+            denominator, e = softmax, exponentials(z.values, softmax.peak)
+            off_label = e
+        else:
+            denominator, (e, off_label) = softmax.denominator, softmax.exponentials(z)
+        g, (d_log_p, d_entropy, d_log_total, _) = d_terms or Terms(), d_statistics or (None,) * 4
         total, parts, d_mass, d_gamma = 1 + denominator.rest, [], None, None
 
-        is_label: Tree = None if given.tokens is None else z.indices == given.tokens
+        is_label = False if given.tokens is None else z.indices == given.tokens
         if g.labelled is not None:
             _, (slope, in_gamma) = _costs(softmax.log_p, gamma)
             d_log_p = sum_of_present(d_log_p, -g.labelled * slope)
@@ -187,7 +198,9 @@ class CrossEntropy(Objective):
             if gamma is not None:
                 d_gamma = sum_of_present(d_gamma, g.spread * mass * in_gamma)
         if g.z_loss is not None:
-            d_log_total = sum_of_present(d_log_total, g.z_loss * 2 * _z_loss_root(softmax, given))
+            d_log_total = sum_of_present(
+                d_log_total, g.z_loss * 2 * _z_loss_root(denominator, given)
+            )
         if d_log_total is not None:
             parts.append(d_log_total / total * e)
         if d_entropy is not None:

@@ -28,10 +28,11 @@ from jaxops._base.checks import (
     concrete,
     shape_of,
 )
+from jaxops._base.trees import sum_of_present
 from jaxops._base.types import Input, Shape, Tree
 from jaxops._heads.objective import Given, Objective, Summary, Targets
 from jaxops._heads.options import LowRank, Optimize, check_heads
-from jaxops._losses.cross_entropy import CrossEntropy
+from jaxops._losses.cross_entropy import CrossEntropy, Terms
 from jaxops._losses.evaluation import loss_on_logits
 from jaxops._losses.on_heads import loss_on_heads
 from jaxops._losses.scalars import check_scalars
@@ -92,7 +93,7 @@ class Divergence(Objective):
 
     def _sides(
         self, logits: Sequence[Logits], denominators: Sequence[SplitDenominator]
-    ) -> list[Tree]:
+    ) -> list[_Side | None]:
         """Returns the student's side and the teacher's, or None for one without weight."""
         pairs = zip(logits, denominators, strict=True)
         log_q, log_p = (denominator.log_probabilities(z.values) for z, denominator in pairs)
@@ -117,17 +118,29 @@ class Divergence(Objective):
         denominators = [SplitDenominator.of(z.values, z.peak(), z.classes) for z in logits]
         sides = self._sides(logits, denominators)
         parts = [side and logits[0].classes.sum(side.terms) for side in sides]
-        loss = sum(side.weight * part for side, part in zip(sides, parts, strict=True) if side)
+        loss = sum_of_present(
+            *(
+                s.weight * part
+                for s, part in zip(sides, parts, strict=True)
+                if s and part is not None
+            )
+        )
         return Summary(loss, (denominators, parts))
 
     def pull(
-        self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree
+        self,
+        logits: Sequence[Logits],
+        given: Given,
+        saved: Tree,
+        d_terms: Array,
+        d_statistics: None,
     ) -> tuple[Sequence[Array], None]:
         denominators, parts = saved
         sides = self._sides(logits, denominators)
 
-        def slope(side: _Side | None, other: _Side, part: Array) -> Array:
+        def slope(side: _Side | None, other: _Side | None, part: Array) -> Array:
             if side is None:
+                assert other is not None
                 return d_terms * other.surplus
             own = underflow_absorbs_inf(side.p, side.gap + part)
             return -side.weight * d_terms * cleared(own, given.weights == 0, ~jnp.isfinite(own))
@@ -162,7 +175,12 @@ class Distillation(Objective):
         return Summary((soft.terms, hard.terms), (soft.saved, hard.saved))
 
     def pull(
-        self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree
+        self,
+        logits: Sequence[Logits],
+        given: Given,
+        saved: Tree,
+        d_terms: tuple[Array, Terms],
+        d_statistics: None,
     ) -> tuple[Sequence[Array], None]:
         soft, hard = (given._replace(weights=weights) for weights in given.weights)
         d_soft, _ = self.divergence.pull(logits[:2], soft, saved[0], d_terms[0], None)

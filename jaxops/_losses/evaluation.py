@@ -22,10 +22,13 @@ from jaxops._losses.targets import Reduction
 from jaxops._losses.weights import weigh_rows
 from jaxops._math.classes import Classes
 
+# Each sample's weighted loss, the divisor of their sum or None, and the statistics or None.
+Weighted = tuple[Array, Array | None, Tree]
+
 
 def evaluate(
     name: str,
-    weighted_losses: Callable[[Tree, Targets, np.dtype], tuple[Array, Array | None, Tree]],
+    weighted_losses: Callable[[Tree, Targets, np.dtype], Weighted],
     operands: Tree,
     targets: Targets,
     class_axis: int | None,
@@ -33,9 +36,8 @@ def evaluate(
 ) -> Tree:
     """Returns the reduced loss, or a pair of it and the statistics if there are any.
 
-    `weighted_losses(operands, targets, working dtype)` returns each sample's weighted loss, the
-    divisor of their sum or None, and the statistics or None. Its arrays have the rank of the first
-    operand. A `class_axis` of size 1 is dropped from them. Without one, each element is a sample.
+    `weighted_losses` gets the operands, the targets and the working dtype. A `class_axis` of size 1
+    is dropped from its arrays. Without one, each element is a sample.
     """
 
     def per_sample(array: Array) -> Array:
@@ -67,9 +69,7 @@ def loss_on_logits(
     """Runs an objective on logits that exist whole."""
     classes, shape = Classes((axis,)), logits[0].shape
 
-    def weighted_losses(
-        logits: tuple[Array, ...], targets: Targets, dtype: np.dtype
-    ) -> tuple[Array, Array | None, None]:
+    def weighted_losses(logits: tuple[Array, ...], targets: Targets, dtype: np.dtype) -> Weighted:
         weights, targets, divisor = weigh_rows(targets, classes, shape, reduction, dtype)
         logits = tuple(cast(z, dtype) for z in logits) if dtype == np.float64 else logits
         given = objective.prepare(weights, targets, classes, shape)

@@ -15,7 +15,7 @@ from jaxops._base.trees import sum_of_present
 from jaxops._base.types import Input, Tree
 from jaxops._heads.objective import Given, Summary
 from jaxops._heads.options import LowRank, Optimize
-from jaxops._losses.cross_entropy import CrossEntropy, Terms, TokenStats
+from jaxops._losses.cross_entropy import CrossEntropy, Terms, TokenStats, token_stats
 from jaxops._losses.on_heads import HeadKeywords, head_loss
 from jaxops._math.logits import Logits, around_prediction
 
@@ -46,18 +46,22 @@ class SeveralLabels(CrossEntropy):
     def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
         (z,) = logits
         softmax = around_prediction(z, z.classes.first_largest(z.unscaled))
-        log_p, statistics = softmax.denominator.log_probabilities(z.at(given.tokens)), None
-        if self.with_statistics:
-            log_total = softmax.denominator.log_total
-            statistics = TokenStats(log_p, softmax.entropy, log_total, softmax.pivot)
+        log_p = softmax.denominator.log_probabilities(z.at(given.tokens))
+        statistics = token_stats(softmax, log_p) if self.with_statistics else None
         return Summary(Terms(-log_p), (softmax, None), statistics)
 
     def pull(
-        self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree
+        self,
+        logits: Sequence[Logits],
+        given: Given,
+        saved: Tree,
+        d_terms: Terms | None,
+        d_statistics: TokenStats | None,
     ) -> tuple[Sequence[Array], Tree]:
         (z,), (softmax, _), labels = logits, saved, given.tokens
         d_log_p, d_entropy, d_log_total, _ = d_statistics or (None,) * 4
-        d_log_p = sum_of_present(d_log_p, None if d_terms is None else -d_terms.labelled)
+        if d_terms is not None and d_terms.labelled is not None:
+            d_log_p = sum_of_present(d_log_p, -d_terms.labelled)
         if d_log_p is None:
             return super().pull(logits, given._replace(tokens=None), saved, None, d_statistics)
         d_predicted = jnp.where(labels == softmax.pivot, d_log_p, 0).sum(-1, keepdims=True)

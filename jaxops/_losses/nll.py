@@ -19,7 +19,7 @@ from jaxops._base.checks import (
 from jaxops._base.compiling import always_jit
 from jaxops._base.types import Input, Real
 from jaxops._heads.objective import Targets
-from jaxops._losses.evaluation import evaluate
+from jaxops._losses.evaluation import Weighted, evaluate
 from jaxops._losses.targets import (
     Reduction,
     as_targets,
@@ -75,9 +75,7 @@ def _nll_loss(
 ) -> Array:
     classes = Classes((axis,))
 
-    def weighted_losses(
-        x: Array, targets: Targets, dtype: np.dtype
-    ) -> tuple[Array, Array | None, None]:
+    def weighted_losses(x: Array, targets: Targets, dtype: np.dtype) -> Weighted:
         weights, targets, divisor = weigh_rows(targets, classes, x.shape, reduction, dtype)
         assert targets.labels is not None
         losses = _losses(x, targets.labels, weights == 0, classes, log_probs)

@@ -24,7 +24,7 @@ from jaxops._heads.engine import fused
 from jaxops._heads.linear import Head, projected
 from jaxops._heads.objective import Given, Objective, Targets
 from jaxops._heads.options import LowRank, Optimize, Options, check_heads, check_vector
-from jaxops._losses.evaluation import evaluate
+from jaxops._losses.evaluation import Weighted, evaluate
 from jaxops._losses.scalars import SCALAR_OPTIONS, check_per_token, check_scalars, in_dtype
 from jaxops._losses.targets import (
     Reduction,
@@ -70,9 +70,7 @@ def _loss_on_heads(
     may_skip = weights_are_constant or targets.ignore_index is not None
     options = options._replace(summed=reduction != "none")
 
-    def weighted_losses(
-        heads: tuple[Head, ...], targets: Targets, dtype: np.dtype
-    ) -> tuple[Array, None, Tree]:
+    def weighted_losses(heads: tuple[Head, ...], targets: Targets, dtype: np.dtype) -> Weighted:
         unweighed, skippable = aligned(targets, classes, shape, dtype)
         masked = jnp.asarray(unweighed.sample_weights) == 0  # Whatever the class weights are.
         skippable = masked if weights_are_constant else skippable

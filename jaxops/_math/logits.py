@@ -11,7 +11,6 @@ from jax import Array, lax
 
 from jaxops._base.arrays import cast, slope_only, widened, working_dtype
 from jaxops._base.opaque import computed_once
-from jaxops._base.types import Tree
 from jaxops._math.classes import Classes
 from jaxops._math.denominators import (
     SplitDenominator,
@@ -100,22 +99,17 @@ class Logits:
 
 
 class PivotedSoftmax(NamedTuple):
-    """A softmax whose sum leaves out one class, the pivot, so that `1 - p` does not cancel.
-
-    Without labels, it has only the denominator.
-    """
+    """A softmax whose sum leaves out one class, the pivot, so that `1 - p` does not cancel."""
 
     denominator: SplitDenominator
-    pivot: Tree = None
-    at_pivot: Tree = None  # Its exponential.
-    rivals: Tree = None  # The sum of the exponentials but the label's.
-    log_p: Tree = None  # The label's log-probability.
-    entropy: Tree = None
+    pivot: Array
+    at_pivot: Array  # Its exponential.
+    rivals: Array  # The sum of the exponentials but the label's.
+    log_p: Array  # The label's log-probability.
+    entropy: Array | None = None
 
     def exponentials(self, logits: Logits) -> tuple[Array, Array]:
         """Returns `exp(z - peak)` twice. The second is cheaper, and may be wrong at the label."""
-        if self.pivot is None:
-            return (exponentials(logits.values, self.denominator.peak),) * 2
         is_pivot = logits.indices == self.pivot
         others = exponentials(logits.values, self.denominator.peak, is_pivot)
         e = jnp.where(is_pivot, self.at_pivot, others)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,9 @@ from jax import Array, lax
 
 from jaxops._base.arrays import at_least, cast, inverse_power_of_two, row_peak, row_sum
 from jaxops._base.opaque import Dispatched
-from jaxops._base.types import Axes, Function, Tree
+from jaxops._base.types import Axes, Function
+
+_Statistics = TypeVar("_Statistics")  # A number, an array or a `Standardizer`.
 
 
 @Dispatched
@@ -46,7 +48,7 @@ class Span(NamedTuple):
     def mean(self, x: Array) -> Array:
         return self.reduce(row_sum, x) / self.size(x)
 
-    def spread(self, statistics: Tree, like: Array) -> Tree:
+    def spread(self, statistics: _Statistics, like: Array) -> _Statistics:
         """Makes the results of reductions broadcast against `like`."""
         if self.groups is None:
             return statistics
@@ -66,8 +68,8 @@ class Standardizer(NamedTuple):
     """
 
     unit: Array
-    pivot: Tree
-    drift: Tree
+    pivot: Array | None
+    drift: Array | None
     gain: Array
 
     def deviation(self, z: Array) -> Array:
@@ -123,7 +125,7 @@ class Devices(NamedTuple):
     axis_name: Hashable = None
     groups: tuple[Axes, ...] | None = None
 
-    def across(self, collective: Function, value: Tree) -> Tree:
+    def across(self, collective: Function, value: _Statistics) -> _Statistics:
         if self.axis_name is None:
             return value
         return collective(value, self.axis_name, axis_index_groups=self.groups)

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxops._base.arrays import cast
 from jaxops._base.opaque import Dispatched
 from jaxops._base.settings import setting
 from jaxops._base.sharding import sharded_as
-from jaxops._base.types import Shape, Tree
+from jaxops._base.types import Shape
 
 Generator = Literal["jax", "fast"]
 GENERATORS = ("jax", "fast")
@@ -25,12 +26,12 @@ _KEY_PARITY = np.uint32(0x1BD11BDA)
 _GOLDEN = np.uint32(0x9E3779B9)
 
 
-def _unwrap(key: Array) -> tuple[Array, Tree]:
+def _unwrap(key: Array) -> tuple[Array, Any]:
     return jax.random.key_data(key), jax.random.key_impl(key)
 
 
 @Dispatched
-def uniform_draws(words: Array, *, impl: Tree, shape: Shape, dtype: DTypeLike) -> Array:
+def uniform_draws(words: Array, *, impl: Any, shape: Shape, dtype: DTypeLike) -> Array:
     return jax.random.uniform(jax.random.wrap_key_data(words, impl=impl), shape, dtype)
 
 
@@ -61,12 +62,12 @@ def bernoulli(
     return (bits >> 8).astype(np.int32) < jnp.ceil(p * 2**24).astype(np.int32)
 
 
-def draws_in_parts(impl: Tree, shape: Shape) -> bool:
+def draws_in_parts(impl: Any, shape: Shape) -> bool:
     """Tells whether each draw of this PRNG is `threefry` of the key and the draw's position."""
     return bool(setting("jax_threefry_partitionable")) and impl == _THREEFRY and fits_iotas(shape)
 
 
-def threefry(key: Tree, high: Array, low: Array) -> tuple[Array, Array]:
+def threefry(key: Array | Sequence[Array], high: Array, low: Array) -> tuple[Array, Array]:
     """Hashes positions with the key's two words, in the 20 rounds of Threefry-2x32."""
     schedule = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
     a, b = high + schedule[0], low + schedule[1]
@@ -78,7 +79,9 @@ def threefry(key: Tree, high: Array, low: Array) -> tuple[Array, Array]:
     return a, b
 
 
-def threefry_uniform(key: Tree, high: Array, low: Array, dtype: np.dtype) -> Array:
+def threefry_uniform(
+    key: Array | Sequence[Array], high: Array, low: Array, dtype: np.dtype
+) -> Array:
     """Returns the draws of `jax.random.uniform` at these positions, where `draws_in_parts`."""
     a, b = threefry(key, high, low)
     if dtype == np.float32:  # The leading bits are the digits of a fraction.

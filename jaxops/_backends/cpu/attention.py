@@ -30,7 +30,7 @@ def _tile_shape(shape: Shape, splits_lanes: bool) -> Shape:
     return *lanes, rows, columns
 
 
-def _in_small_tiles(run: Function, operands: Operands, *arrays: Tree, **options: Tree) -> Tree:
+def _in_small_tiles(run: Function, operands: Operands, *arrays: Tree, **options: object) -> Tree:
     inputs = operands.inputs
     # To walk along a sharded axis would gather it.
     is_alone = (visible_devices(*inputs[:3]) or jax.device_count()) == 1

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxops._base.checks import is_floating
 from jaxops._base.chunks import Chunk, put_part, take_part, walk_chunks
 from jaxops._base.opaque import Dims, batched_by
 from jaxops._base.sharding import visible_devices
-from jaxops._base.types import Axes, Function, Tree
+from jaxops._base.types import Axes, Function
 from jaxops._heads.backward import sweep_classes
 from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import add_outer_products, product
@@ -36,7 +37,7 @@ for _sweep, _sizes in (
     _sweep.variant("cpu")(functools.partial(_sweep.plain, least_tokens=256, **_sizes))
 
 
-def _widened_product(dims: Dims, a: Array, b: Array, **options: Tree) -> Array:
+def _widened_product(dims: Dims, a: Array, b: Array, **options: object) -> Array:
     return jax.vmap(functools.partial(product.plain, **options), dims)(a, b)
 
 
@@ -60,12 +61,12 @@ def _sealed_product(
 
 
 @product.variant("cpu")
-def _product(a: Array, b: Array, **options: Tree) -> Array:
+def _product(a: Array, b: Array, **options: object) -> Array:
     return (_sealed_product if a.dtype == jnp.bfloat16 else product.plain)(a, b, **options)
 
 
 @add_outer_products.variant("cpu")
-def _add_outer_products(total: Array, x: Array, d_logits: Array, **options: Tree) -> Array:
+def _add_outer_products(total: Array, x: Array, d_logits: Array, **options: Any) -> Array:
     """Adds block by block, since XLA cannot add a product in place without a second kernel."""
     transposed, hidden = options["transposed"], x.shape[-1]
     if not all(isinstance(a.size, int) and a.size for a in (total, x)):

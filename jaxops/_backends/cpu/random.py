@@ -14,12 +14,12 @@ from jax.typing import DTypeLike
 
 from jaxops._backends.cpu.fusion import computed_once
 from jaxops._base import compat
-from jaxops._base.types import Shape, Tree
+from jaxops._base.types import Shape
 from jaxops._math.random import draws_in_parts, flat_indices, successes, threefry, uniform_draws
 
 
 @uniform_draws.variant("cpu")
-def _uniform_draws(words: Array, *, impl: Tree, shape: Shape, dtype: DTypeLike) -> Array:
+def _uniform_draws(words: Array, *, impl: object, shape: Shape, dtype: DTypeLike) -> Array:
     if draws_in_parts(impl, shape):
         impl = _FUSED_THREEFRY
     return uniform_draws.plain(words, impl=impl, shape=shape, dtype=dtype)
@@ -38,7 +38,7 @@ def _unrolled_threefry(key: Array, width: int, shape: Shape) -> Array:
         return (a.astype(np.uint64) << 32) | b.astype(np.uint64)
 
 
-def _unused(*_: Tree) -> NoReturn:
+def _unused(*_: object) -> NoReturn:
     raise NotImplementedError("these keys only draw bits")
 
 
