@@ -21,14 +21,14 @@ from jaxops._base.elementwise import Declared, elementwise
 from jaxops._base.types import Input
 from jaxops._heads.objective import Targets
 from jaxops._losses.evaluation import Weighted, evaluate
-from jaxops._losses.scalars import check_scalars, harmless_if_unused
 from jaxops._losses.targets import (
     Reduction,
     as_targets,
+    check_scalars,
     check_weights,
     unmasked,
 )
-from jaxops._losses.weights import weigh_samples
+from jaxops._losses.weights import harmless_if_unused, weigh_samples
 from jaxops._math.logistic import Logistic
 from jaxops._math.products import cleared, underflow_absorbs_inf, zero_absorbs_inf
 from jaxops._math.special import log1p_unit_interval, power_and_log

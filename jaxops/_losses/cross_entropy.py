@@ -36,11 +36,11 @@ from jaxops._base.trees import sum_of_present
 from jaxops._base.types import Input, Shape, Tree
 from jaxops._heads.objective import Given, Objective, Summary, Targets
 from jaxops._losses.evaluation import loss_on_logits
-from jaxops._losses.scalars import check_scalars
 from jaxops._losses.targets import (
     Reduction,
     as_targets,
     check_labels,
+    check_scalars,
     check_weights,
     check_where,
     without_axis,

@@ -35,10 +35,10 @@ from jaxops._heads.options import LowRank, Optimize, check_heads
 from jaxops._losses.cross_entropy import CrossEntropy, Terms
 from jaxops._losses.evaluation import loss_on_logits
 from jaxops._losses.on_heads import loss_on_heads
-from jaxops._losses.scalars import check_scalars
 from jaxops._losses.targets import (
     Reduction,
     as_targets,
+    check_scalars,
     check_weights,
     check_where,
     without_axis,

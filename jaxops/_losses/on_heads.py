@@ -25,15 +25,17 @@ from jaxops._heads.linear import Head, projected
 from jaxops._heads.objective import Given, Objective, Targets
 from jaxops._heads.options import LowRank, Optimize, Options, check_heads, check_vector
 from jaxops._losses.evaluation import Weighted, evaluate
-from jaxops._losses.scalars import SCALAR_OPTIONS, check_per_token, check_scalars, in_dtype
 from jaxops._losses.targets import (
+    SCALAR_OPTIONS,
     Reduction,
     as_targets,
     check_labels,
+    check_per_token,
+    check_scalars,
     check_weights,
     check_where,
 )
-from jaxops._losses.weights import aligned, weigh_rows
+from jaxops._losses.weights import aligned, in_dtype, weigh_rows
 from jaxops._math.products import cleared, zero_absorbs_nan
 
 _LARGEST_SAFE = 1e18  # Activations below this cannot overflow a float32 logit by themselves.

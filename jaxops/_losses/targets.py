@@ -1,4 +1,4 @@
-"""Checks the labels, weights and reduction of any loss, on the host where they are concrete."""
+"""Checks the labels, weights and options of any loss, on the host where they are concrete."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -9,9 +9,14 @@ import numpy as np
 from jax import Array
 
 from jaxops._base.checks import (
+    NONNEGATIVE,
+    POSITIVE,
+    UNIT_INTERVAL,
     as_array,
     as_mask,
+    as_parameter,
     as_real,
+    as_scalar,
     check_broadcasts_to,
     check_option,
     concrete,
@@ -22,6 +27,16 @@ from jaxops._heads.objective import Targets
 
 Reduction = Literal["mean", "sum", "none"]
 LEAST_NET_WEIGHT = 1e-3  # As a share of the sum of the weights' sizes.
+# Each option's domain, and the value that turns it off. One that is off costs nothing.
+SCALAR_OPTIONS = {
+    "focal_gamma": (NONNEGATIVE, 0.0),
+    "label_smoothing": (UNIT_INTERVAL, 0.0),
+    "label_weight": (NONNEGATIVE, 0.0),
+    "softcap": (POSITIVE, None),
+    "teacher_softcap": (POSITIVE, None),
+    "temperature": (POSITIVE, 1.0),
+    "z_loss": (NONNEGATIVE, 0.0),
+}
 
 
 def as_targets(
@@ -155,3 +170,26 @@ def _saturated(integers: Any) -> Any:
     if integers.size and integers.min() >= 0 and integers.max() >= 2**31:
         narrow = np.dtype(np.uint32)
     return np.clip(integers, np.iinfo(narrow).min, np.iinfo(narrow).max).astype(narrow)
+
+
+def check_scalars(**given: Input | None) -> dict[str, Array]:
+    scalars = {}
+    for name, value in given.items():
+        domain, off = SCALAR_OPTIONS[name]
+        if value is not None or off is not None:
+            checked = as_scalar(name, value, domain)
+            if type(checked) is not float or checked != off:
+                scalars[name] = checked
+    return scalars
+
+
+def check_per_token(name: str, value: Input, tokens: Shape) -> Array:
+    """Checks an option that differs between tokens, and gives it the rank of the logits."""
+    array = as_parameter(name, value, SCALAR_OPTIONS[name][0])
+    if array.ndim != len(tokens):
+        raise ValueError(
+            f"`{name}` must be a scalar or have the rank of the tokens, {tokens}, got shape "
+            f"{array.shape}. Pass one per sequence as `{name}[:, None]`."
+        )
+    check_broadcasts_to(name, array, tokens, "the tokens")
+    return array[..., None]

@@ -3,16 +3,21 @@
 A sample of weight 0 is *masked*. It is *skippable* if that weight needs no gradient either.
 """
 
+from collections.abc import Mapping
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxops._base.arrays import cast, inverse_power_of_two, row_peak, with_rank
-from jaxops._base.checks import is_floating, nan_unless
-from jaxops._base.types import Shape
+from jaxops._base.checks import (
+    Domain,
+    is_floating,
+    nan_unless,
+)
+from jaxops._base.types import Real, Shape
 from jaxops._heads.objective import Targets
-from jaxops._losses.scalars import for_counted_samples, in_dtype
-from jaxops._losses.targets import LEAST_NET_WEIGHT, Reduction
+from jaxops._losses.targets import LEAST_NET_WEIGHT, SCALAR_OPTIONS, Reduction
 from jaxops._math.classes import Classes
 from jaxops._math.products import cleared
 
@@ -24,6 +29,31 @@ def _same_value(a: Array, b: Array) -> Array:
 def _unit_of(weights: Array) -> Array:
     """Returns a power of two that brings the largest weight near 1, without a rounding."""
     return inverse_power_of_two(row_peak(jnp.abs(weights), tuple(range(weights.ndim))).reshape(()))
+
+
+def harmless_if_unused(option: Array, domain: Domain, masked: Array) -> Array:
+    """Puts 1 for each bad entry of an array of options that only masked samples read."""
+    if not option.ndim or not masked.ndim:
+        return option
+    option = with_rank(option, masked.ndim)
+    readers = tuple(axis for axis, size in enumerate(option.shape) if size == 1)
+    return cleared(option, jnp.all(masked, readers, keepdims=True), ~domain.contains(option), 1)
+
+
+def for_counted_samples(scalars: Mapping[str, Array], masked: Array) -> dict[str, Array]:
+    return {
+        name: harmless_if_unused(value, SCALAR_OPTIONS[name][0], masked)
+        for name, value in scalars.items()
+    }
+
+
+def in_dtype(scalars: Mapping[str, Real], dtype: np.dtype) -> tuple[dict[str, Array], Array]:
+    """Returns the options, and a factor that is NaN if one of them is invalid."""
+    converted = {name: cast(value, dtype) for name, value in scalars.items()}
+    valid = True
+    for name, value in converted.items():
+        valid &= SCALAR_OPTIONS[name][0].contains(value)
+    return converted, nan_unless(valid, dtype)
 
 
 def weigh_samples(
