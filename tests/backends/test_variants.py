@@ -13,8 +13,8 @@ from catalog import peers, samples
 from catalog.activations import ACTIVATIONS
 from catalog.operators import BY_NAME
 from tests.compiling import quick_jit
+from tests.contract.results import results_of
 from tests.contract.rows import assert_close, case
-from tests.contract.test_transformations import results_of
 from tests.platforms import VARIANTS, cpu_only, cpu_variants
 
 pytestmark = cpu_only

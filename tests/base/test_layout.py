@@ -71,3 +71,8 @@ np.testing.assert_allclose(jax.jit(jax.grad(loss))(np.zeros(2)), [-0.25, 0.25], 
 """
     environment = os.environ | {"JAXOPS_VARIANTS": "0"}
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
+
+
+def test_no_test_module_imports_another():
+    for path in Path(__file__).parents[1].rglob("*.py"):
+        assert not any(re.match(r"tests\..*\btest_", name) for name in imported_modules(path)), path

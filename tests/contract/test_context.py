@@ -15,9 +15,9 @@ from catalog.operators import BATCH, OPERATORS
 from catalog.probe import Probe, S, T
 from catalog.ulps import x64
 from tests.compiling import quick_jit
+from tests.contract.meshes import mesh_of, placed, specs_of
+from tests.contract.results import results_of
 from tests.contract.rows import assert_close, each, every_operator_on_request
-from tests.contract.test_sharding import mesh_of, placed, specs_of
-from tests.contract.test_transformations import results_of
 
 WRAPPERS = {"plain": lambda f: f, "jit": jax.jit, "checkpoint": jax.checkpoint}
 has_reduced_arrays = pytest.mark.skipif(

@@ -17,8 +17,8 @@ import jaxops.nnx
 from catalog.activations import ACTIVATIONS
 from catalog.operators import KEY, LABELS, OPERATORS, X
 from tests.compiling import quick_jit
+from tests.contract.results import results_of
 from tests.contract.rows import ONE_PER_MECHANISM, assert_close, each
-from tests.contract.test_transformations import results_of
 
 NOT_PLAIN = re.compile(r"jaxops_|custom_[jv]|platform_index")
 IN_PALLAS = {row.label for row in ACTIVATIONS} | {

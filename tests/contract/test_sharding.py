@@ -1,45 +1,16 @@
-import math
-import re
-
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from catalog.operators import BATCH, VOCABULARY, WIDTH
+from catalog.operators import BATCH, WIDTH
 from catalog.probe import Probe, S, T
 from tests.compiling import quick_jit
+from tests.contract.meshes import MOVES_DATA, largest_result, mesh_of, placed, specs_of
+from tests.contract.results import results_of
 from tests.contract.rows import assert_close, every_operator_on_request
-from tests.contract.test_transformations import results_of
-
-MOVES_DATA = r"\b(all-gather|all-to-all|collective-permute)(-start)?\("
-
-
-def mesh_of(axis_type):
-    devices = np.reshape(jax.devices("cpu"), (2, 2))
-    return Mesh(devices, ("batch", "model"), axis_types=(axis_type, axis_type))
-
-
-def specs_of(op, model=True):
-    """The batch is sharded, and so is the class axis, except that `glu` must keep its halves."""
-    names = {BATCH: "batch"}
-    if model and op.name != "glu":
-        names[VOCABULARY if "kernel" in op.arguments else WIDTH] = "model"
-    return {name: P(*map(names.get, value.shape)) for name, value in op.arguments.items()}
-
-
-def placed(op, mesh, specs):
-    return {k: jax.device_put(v, NamedSharding(mesh, specs[k])) for k, v in op.arguments.items()}
-
-
-def largest_result(hlo, operation):
-    """The most elements in any result of the instructions that match."""
-    lines = [line for line in hlo.splitlines() if re.search(operation, line)]
-    types = " ".join(re.split(operation, line)[0] for line in lines)
-    shapes = re.findall(r"\w\[([\d,]*)\]", types)
-    return max((math.prod(map(int, filter(None, s.split(",")))) for s in shapes), default=0)
 
 
 @every_operator_on_request

@@ -10,8 +10,8 @@ import jaxops
 import jaxops.linen
 from catalog.probe import Probe, S, T
 from tests.compiling import quick_jit
+from tests.contract.results import varied
 from tests.contract.rows import assert_close, every_operator_on_request
-from tests.contract.test_transformations import varied
 from tests.platforms import cpu_only
 
 

@@ -12,7 +12,7 @@ import jaxops.linen
 import jaxops.nnx
 from tests.contract.rows import assert_close
 from tests.modules.array_settings import ARGUMENTS, EXPECTED, modules
-from tests.modules.test_pickles import STORED, written_by_a_newer_flax
+from tests.modules.releases import STORED, written_by_a_newer_flax
 from tools.pages import DOCS
 
 

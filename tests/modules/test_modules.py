@@ -11,9 +11,8 @@ import jaxops
 import jaxops.linen
 import jaxops.nnx
 from catalog import definitions
+from tests.modules.inputs import LABELS, X
 
-X = np.linspace(-3, 3, 24, dtype="f").reshape(6, 4)
-LABELS = np.array([0, 1, 2, 3, -100, 1])
 WEIGHTS = np.float32([1, 2, 3, 4])
 
 

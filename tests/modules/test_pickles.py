@@ -2,7 +2,6 @@
 
 import importlib
 import pickle
-from pathlib import Path
 
 import flax.nnx
 import jax
@@ -13,9 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxops.linen
 import jaxops.nnx
 from catalog import definitions
-from tests.modules.test_modules import X
+from tests.modules.inputs import X
+from tests.modules.releases import STORED, written_by_a_newer_flax
 
-STORED = Path(__file__).with_name("stored")
 KEY, LABELS = jax.random.key(0), np.arange(6) % 4
 CLASSES = [
     name
@@ -25,10 +24,6 @@ CLASSES = [
 
 
 every_release = pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
-
-written_by_a_newer_flax = pytest.mark.skipif(
-    not hasattr(flax.nnx.PReLU(), "promote_dtype"), reason="a newer Flax wrote them"
-)
 
 
 def load(name, release):

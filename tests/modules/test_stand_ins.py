@@ -16,7 +16,7 @@ import jaxops.nnx
 from catalog import definitions, models, samples
 from tests.compiling import quick_jit
 from tests.contract.rows import case
-from tests.modules.test_modules import LABELS, X
+from tests.modules.inputs import LABELS, X
 
 both = pytest.mark.parametrize(
     ("ours", "theirs"), [(jaxops.nnx, flax.nnx), (jaxops.linen, flax.linen)], ids=["nnx", "linen"]

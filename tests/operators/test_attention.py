@@ -13,17 +13,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxops
 from catalog import attention as definition
 from catalog.residuals import saved_bytes
-from catalog.ulps import x64
 from tests.compiling import quick_jit
 from tests.contract.rows import case
+from tests.operators.attention_reference import FLOATS, errors, in_float64, normal, with_gradients
 from tests.platforms import VARIANTS, cpu_variants, variants_of
 
 attend = jaxops.dot_product_attention
-FLOATS = ("query", "key", "value", "bias", "scale", "softcap", "sinks")
-
-
-def normal(rng, *shape):
-    return rng.standard_normal(shape, np.float32)
 
 
 def random_call(seed, lengths=(1, 33, 300, 512, 590), window=70, share=0.35):
@@ -69,41 +64,6 @@ def random_call(seed, lengths=(1, 33, 300, 512, 590), window=70, share=0.35):
     if "dropout_key" in arrays:
         static |= {"dropout_rate": 0.3, "broadcast_dropout": pick(False, True)}
     return arrays, static
-
-
-def with_gradients(f, arrays):
-    """The results, and the gradients of a randomly weighted sum of their finite entries."""
-
-    def loss(floats):
-        results = f(**arrays | floats)
-        weighted = (
-            jnp.where(y == -np.inf, 0, y)
-            * np.random.default_rng(1).uniform(-1, 1, y.shape).astype(y.dtype)
-            for y in jax.tree.leaves(results)
-        )
-        return sum(each.sum() for each in weighted), results
-
-    return jax.grad(loss, has_aux=True)({name: arrays[name] for name in FLOATS if name in arrays})
-
-
-def in_float64(arrays, static):
-    if "dropout_key" in arrays:
-        *batch, queries, heads, _ = arrays["query"].shape
-        shape = (*batch, heads, queries, arrays["key"].shape[-3])
-        drawn = arrays["dropout_key"], static["dropout_rate"], shape, static["broadcast_dropout"]
-        static = static | {"kept": definition.dropout_mask(*drawn)}
-    wide = {name: np.float64(arrays[name]) for name in FLOATS if name in arrays}
-    f = functools.partial(definition.dot_product_attention, **static, xp=jnp)
-    with x64():
-        return jax.device_get(quick_jit(lambda wide: with_gradients(f, arrays | wide))(wide))
-
-
-def errors(found, expected):
-    """Relative to each array's largest entry. A scalar is a sum of many terms that cancel."""
-    for a, b in zip(*map(jax.tree.leaves, (jax.device_get(found), expected)), strict=True):
-        assert_array_equal(a == -np.inf, b == -np.inf)
-        a, b = (np.where(b == -np.inf, 0, np.float64(x)) for x in (a, b))
-        yield np.abs(a - b).max() / max(np.abs(b).max(), 1 if b.size > 6 else 30)
 
 
 def check_call(arrays, static, tolerance=1e-5):

@@ -12,7 +12,7 @@ from jax import export
 import jaxops
 from jaxops._attention import cudnn, kernels
 from tests.compiling import quick_jit
-from tests.operators.test_attention import FLOATS, errors, in_float64, normal, with_gradients
+from tests.operators.attention_reference import FLOATS, errors, in_float64, normal, with_gradients
 from tests.platforms import VARIANTS, cpu_only, cpu_variants
 
 pytestmark = cpu_only

@@ -10,6 +10,7 @@ from jax import lax
 import jaxops
 from catalog import peers
 from catalog.residuals import saved_bytes
+from tests.operators.head_shapes import array, head_arrays, temporary_bytes
 from tests.platforms import cpu_only
 
 pytestmark = cpu_only
@@ -19,15 +20,6 @@ PLANS = {
     "store": {},
     "recompute": {"optimize": "memory"},
 }
-
-
-def array(*shape, dtype="float32"):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
-def head_arrays(tokens, hidden, words, dtype="float32"):
-    x, kernel = array(tokens, hidden, dtype=dtype), array(hidden, words, dtype=dtype)
-    return x, kernel, array(tokens, dtype="int32")
 
 
 def training_step(loss=jaxops.linear_cross_entropy, **options):
@@ -65,11 +57,6 @@ def test_the_backward_products_that_must_be_float32(plan, dtype, words, precisio
     found = products(step, *head_arrays(256, 64, words, dtype))
     assert sum(left == right == "f32" for left, right, _ in found) == 2
     assert {lowered for *_, lowered in found} == {(precision or "default").upper()}
-
-
-def temporary_bytes(f, *arrays):
-    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "one")):
-        return jax.jit(f).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
 
 
 @pytest.mark.parametrize(

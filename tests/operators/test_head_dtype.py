@@ -14,7 +14,7 @@ from catalog import definitions
 from catalog.ulps import x64
 from tests.compiling import quick_jit
 from tests.contract.rows import case
-from tests.operators.test_head_plans import PLANS
+from tests.operators.head_cases import PLANS
 
 
 def operands(tokens=24, hidden=8, words=40):

@@ -11,8 +11,8 @@ from catalog import definitions
 from catalog.probe import Probe, S, T
 from tests.compiling import quick_jit
 from tests.contract.rows import assert_close, case
-from tests.operators.test_head_costs import array, head_arrays, temporary_bytes
-from tests.operators.test_head_plans import HIDDEN, PLANS, TOKENS, WORDS, with_every_option
+from tests.operators.head_cases import HIDDEN, PLANS, TOKENS, WORDS, with_every_option
+from tests.operators.head_shapes import array, head_arrays, temporary_bytes
 from tests.platforms import cpu_only, variants_of
 
 

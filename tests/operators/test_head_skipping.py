@@ -19,10 +19,10 @@ from catalog.probe import ORIGIN, Probe, S, T, differentiate
 from jaxops._heads.objective import Objective, Summary
 from jaxops._losses.on_heads import head_loss
 from tests.compiling import quick_jit
+from tests.contract.results import results_of
 from tests.contract.rows import assert_close, case
-from tests.contract.test_transformations import results_of
-from tests.operators.test_head_costs import head_arrays
-from tests.operators.test_head_plans import HEADS, with_every_option
+from tests.operators.head_cases import HEADS, with_every_option
+from tests.operators.head_shapes import head_arrays
 from tests.platforms import cpu_only, every_platform, variants_of
 
 # Large enough to be skipped by default, in three chunks that overlap.

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import jaxops
-from tests.contract.test_sharding import MOVES_DATA, largest_result, mesh_of
+from tests.contract.meshes import MOVES_DATA, largest_result, mesh_of
 
 LOGITS = np.random.default_rng(0).standard_normal((8192, 32), np.float32)
 both = pytest.mark.parametrize("name", ["softmax", "log_softmax"])

@@ -1,0 +1,17 @@
+"""Abstract operands of a head, and the memory of a program compiled for them."""
+
+import jax
+
+
+def array(*shape, dtype="float32"):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def head_arrays(tokens, hidden, words, dtype="float32"):
+    x, kernel = array(tokens, hidden, dtype=dtype), array(hidden, words, dtype=dtype)
+    return x, kernel, array(tokens, dtype="int32")
+
+
+def temporary_bytes(f, *arrays):
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "one")):
+        return jax.jit(f).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
