@@ -92,9 +92,11 @@ def sweep_tokens(
         grouping = Grouping.of(shape, 1 if size is None else options.possible_shards, size)
     else:
         grouping = Grouping(shape, (*shape[:-1], 1))
-    rows, needed = grouping.rows if size is None else size // grouping.parts, None
-    if needed is not None and least_tokens is not None:
-        rows, needed = min(rows, rows_per_step(shape, least_tokens, options)), needed
+    rows = grouping.rows if size is None else size // grouping.parts
+    if least_tokens is None:
+        needed = None  # The plain form walks every row.
+    elif needed is not None:
+        rows = min(rows, rows_per_step(shape, least_tokens, options))
     every_products, classes = options.products(heads), options.logits_shape(heads)[-1]
     width = stored_classes(options, heads, wanted) if plan == "store" else classes
     if pads:
