@@ -111,7 +111,6 @@ class Objective(abc.ABC):
         self, raws: Sequence[Array], given: Given, classes: Classes, masked: Array | None = None
     ) -> list[Logits]:
         """Adjusts the heads' logits. In the `masked` rows, a NaN counts as `-inf`."""
-        assert given.indices is not None
         pairs = zip(self.reads, given.adjustments, strict=True)
         return [Logits(raws[head], each, classes, given.indices, masked) for head, each in pairs]
 

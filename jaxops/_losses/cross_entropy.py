@@ -183,7 +183,7 @@ class CrossEntropy(Objective):
         g, (d_log_p, d_entropy, d_log_total, _) = d_terms or Terms(), d_statistics or (None,) * 4
         total, parts, d_mass, d_gamma = 1 + denominator.rest, [], None, None
 
-        is_label = False if given.tokens is None else z.indices == given.tokens
+        is_label = False if given.tokens is None else z.is_class(given.tokens)
         if g.labelled is not None:
             _, (slope, in_gamma) = _costs(softmax.log_p, gamma)
             d_log_p = sum_of_present(d_log_p, -g.labelled * slope)

@@ -70,7 +70,7 @@ class SeveralLabels(CrossEntropy):
         d_rows = d_predicted, d_entropy, d_log_total, None
         (d_z,), _ = super().pull(logits, given._replace(tokens=softmax.pivot), saved, None, d_rows)
 
-        present = z.indices.ravel()  # They rise, but have gaps where the vocabulary is split.
+        present = jnp.asarray(z.indices).ravel()  # They rise, with gaps if the vocabulary is split.
         places = _places_in(present, labels)
         found = present.at[places].get(mode="promise_in_bounds") == labels
         return [_added_at(d_z, places, jnp.where(found, d_others, 0))], None

@@ -59,7 +59,7 @@ class Logits:
     raw: Array
     adjustment: Adjustment
     classes: Classes
-    indices: Array  # The number of each class that is present. It broadcasts to the rows.
+    indices: Array | None  # The number of each class that is present, if the loss has labels.
     masked: Array | None = None  # Rows in which a NaN counts as `-inf`.
 
     @functools.cached_property
@@ -70,6 +70,10 @@ class Logits:
     def unscaled(self) -> Array:
         """The logits before cap and temperature, which are in the same order as `values`."""
         return existing_logits(self.raw, self.adjustment.where)
+
+    def is_class(self, numbers: Array) -> Array:
+        """Returns True in each row at the class with that row's number."""
+        return jnp.asarray(self.indices) == numbers
 
     def at(self, labels: Array) -> Array:
         """Returns each row's labelled entry."""
@@ -110,7 +114,7 @@ class PivotedSoftmax(NamedTuple):
 
     def exponentials(self, logits: Logits) -> tuple[Array, Array]:
         """Returns `exp(z - peak)` twice. The second is cheaper, and may be wrong at the label."""
-        is_pivot = logits.indices == self.pivot
+        is_pivot = logits.is_class(self.pivot)
         others = exponentials(logits.values, self.denominator.peak, is_pivot)
         e = jnp.where(is_pivot, self.at_pivot, others)
         return e, others if self.entropy is None else e
@@ -130,7 +134,7 @@ def around_prediction(logits: Logits, labels: Array) -> PivotedSoftmax:
     top = logits.at(predictions)
     found = _around(logits, peak, top, predictions)
     rest = found.denominator.rest
-    others = exponentials(z, peak, logits.indices == predictions)
+    others = exponentials(z, peak, logits.is_class(predictions))
     depth = classes.across_shards(depth_sum(others, z, peak, axes=classes.axes))
     depth += underflow_absorbs_inf(found.at_pivot, slope_only(centred(top, peak)))
     wrong = 1 + (rest - exp_nonpositive(centred(entry, peak)))
@@ -151,7 +155,7 @@ def _entry_and_peak(logits: Logits, labels: Array) -> tuple[Array, Array]:
 def _around(logits: Logits, peak: Array, entry: Array, pivot: Array) -> PivotedSoftmax:
     """Sums the exponentials around the class `pivot`, whose logit is `entry`."""
     z, classes = logits.values, logits.classes
-    rivals = rival_sum(exponentials(z, peak, logits.indices == pivot), axes=classes.axes)
+    rivals = rival_sum(exponentials(z, peak, logits.is_class(pivot)), axes=classes.axes)
     rivals = computed_once(classes.across_shards(rivals))
     denominator = SplitDenominator.around_label(entry, peak, rivals)
     own = exp_nonpositive(centred(entry, peak))
