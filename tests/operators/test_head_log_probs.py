@@ -158,3 +158,14 @@ def test_a_statistic_has_no_slope_in_the_class_weights():
         return jaxops.linear_cross_entropy(np.arange(3.0), np.eye(3), 0, **options)[1].entropy
 
     np.testing.assert_array_equal(quick_jit(jax.grad(entropy))(np.ones(3)), 0)
+
+
+@pytest.mark.parametrize("return_stats", [False, True])
+def test_an_axis_of_one_label_stays(return_stats):
+    z, labels = np.float32([[2, 0, -1], [0, 1, 3]]), np.int32([[1], [2]])
+    found = jaxops.linear_log_probs(z, np.eye(3), labels, return_stats=return_stats)
+    expected = np.take_along_axis(np.log(definitions.softmax(z)), labels, 1)
+    if return_stats:
+        found, stats = found
+        assert [each.shape for each in stats] == [(2, 1), (2,), (2,), (2,)]
+    assert_close(found, expected, 1e-6)
