@@ -119,14 +119,14 @@ def under_mask(
     """Compiles and runs `operator(x, mask)`, and returns the drawn mask too if that is asked."""
     x, return_mask = as_real("x", x), as_bool("return_mask", return_mask)
     if mask is not None:
-        return _under_mask(x, mask, operator=operator, return_mask=return_mask)
+        return _under_mask(x, mask, operator, return_mask)
     y = jnp.asarray(x)
     return (y, jnp.ones_like(y, bool)) if return_mask else y
 
 
 @always_jit("operator", "return_mask")
 def _under_mask(
-    x: Array, mask: Mask, *, operator: Callable[[Array, Mask], Array], return_mask: bool
+    x: Array, mask: Mask, operator: Callable[[Array, Mask], Array], return_mask: bool
 ) -> Array | tuple[Array, Array]:
     y = keep_weak(operator(x, lax.stop_gradient(mask)), x)
     return (y, mask.draw(y) | jnp.zeros_like(y, bool)) if return_mask else y
