@@ -16,13 +16,17 @@ from jaxops._math.random import Generator
 
 
 def _dropout(x: Array, mask: Mask) -> Array:
+    """Returns `x / (1 - rate)` where the mask keeps an element, else 0."""
     _, keep = mask.probabilities()
     with operator_scope("dropout"):
         return scale_or_drop(x, cast(mask.reciprocal(keep), working_dtype(x.dtype)), mask)
 
 
 def scale_or_drop(x: Array, scale: Array, mask: Mask) -> Array:
-    """Returns `scale * x` where the mask keeps an element, else 0. So does the backward rule."""
+    """Scales the kept elements and zeroes the rest. The backward rule does that to the cotangent.
+
+    It saves the scale and the mask's key, and nothing of the size of `x`.
+    """
 
     def forward(_: object, x: Array, scale: Array, mask: Mask) -> tuple[Array, tuple[Array, Mask]]:
         return _scaled_where(mask.draw(x), x, scale), (scale, mask)

@@ -103,6 +103,20 @@ def _binary_cross_entropy(
     )
 
 
+def _check_unit_labels(targets: Targets) -> None:
+    labels, index = concrete(targets.labels), concrete(targets.ignore_index)
+    if labels is None or index is None:
+        return
+    labels = labels.astype(working_dtype(labels.dtype), copy=False)
+    if not (outside := (labels < 0) | (labels > 1)).any():
+        return
+    if (bad := labels[unmasked(outside & (labels != index.item()), targets.sample_weights)]).size:
+        raise ValueError(
+            f"`labels` must be in [0, 1], got {bad[0]}. Mask padding with `sample_weights` or "
+            "`ignore_index`."
+        )
+
+
 def binary_cross_entropy_with_logits(
     logits: Input,
     labels: Input,
@@ -159,18 +173,5 @@ def binary_cross_entropy_with_logits(
     check_weights(targets, reduction, shape)
     pos_weight = as_parameter("pos_weight", 1.0 if pos_weight is None else pos_weight, FINITE)
     check_broadcasts_to("pos_weight", pos_weight, shape, "`logits`")
-    known, ignored = concrete(labels), concrete(targets.ignore_index)
-    if known is not None and ignored is not None:
-        known = known.astype(working_dtype(known.dtype), copy=False)
-        outside = (known < 0) | (known > 1)
-        if (
-            outside.any()
-            and (
-                bad := known[unmasked(outside & (known != ignored.item()), targets.sample_weights)]
-            ).size
-        ):
-            raise ValueError(
-                f"`labels` must be in [0, 1], got {bad[0]}. Mask padding with `sample_weights` or "
-                "`ignore_index`."
-            )
+    _check_unit_labels(targets)
     return _binary_cross_entropy(logits, pos_weight, targets, reduction)

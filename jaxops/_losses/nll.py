@@ -39,7 +39,7 @@ def _negative_log(p: Array, dtype: np.dtype) -> tuple[Array, Array]:
     value_floor, slope_floor = (6.104e-5, 6.104e-5) if dtype == np.float16 else (1e-7, 1e-10)
     floored = at_least(p, slope_floor)
     unclamped = -jnp.log(floored)
-    # This has that slope, so that differentiating the value agrees with the rule.
+    # The value takes its derivatives from this, so that they agree with the backward rule.
     antiderivative = jnp.where(p < slope_floor, -p / slope_floor, unclamped)
     value = lax.stop_gradient(at_most(unclamped, -math.log(value_floor)))
     return value + slope_only(antiderivative), -1 / floored

@@ -73,8 +73,8 @@ def _loss_on_heads(
     options = options._replace(summed=reduction != "none")
 
     def weighted_losses(heads: tuple[Head, ...], targets: Targets, dtype: np.dtype) -> Weighted:
-        unweighed, skippable = aligned(targets, classes, shape, dtype)
-        masked = jnp.asarray(unweighed.sample_weights) == 0  # Whatever the class weights are.
+        unscaled, skippable = aligned(targets, classes, shape, dtype)
+        masked = jnp.asarray(unscaled.sample_weights) == 0  # Whatever the class weights are.
         skippable = masked if weights_are_constant else skippable
         weights, targets, divisor = weigh_rows(targets, classes, shape, reduction, dtype)
         given = objective.prepare(weights, targets, classes, shape)
@@ -85,10 +85,8 @@ def _loss_on_heads(
             heads, given, is_cleared = _without_masked_nan(heads, given, dtype)
             masked |= is_cleared
         for a, b, _ in adapter:
-            heads = (
-                *heads,
-                Head(projected(heads[0].x, a, options.precision, options.dtype), b, None),
-            )
+            low_rank_x = projected(heads[0].x, a, options.precision, options.dtype)
+            heads = *heads, Head(low_rank_x, b, None)
         skippable = jnp.all(skippable & given.masked, -1, keepdims=True)
         losses, statistics = fused(
             objective, heads, given, options, skippable if may_skip else None

@@ -80,15 +80,15 @@ def check_weights(targets: Targets, reduction: Reduction, shape: Shape) -> None:
         return
     if targets.ignore_index is None and targets.class_weights is None:
         targets = targets._replace(labels=None)
-    labels, ignored, per_class, per_sample = map(concrete, targets[:4])
-    if labels is None or ignored is None or per_class is None or per_sample is None:
+    labels, index, per_class, per_sample = map(concrete, targets[:4])
+    if labels is None or index is None or per_class is None or per_sample is None:
         return
     weights = np.ones(()) if targets.sample_weights is None else per_sample.astype(np.float64)
     if targets.class_weights is not None:
         of_label = per_class.astype(np.float64).take(labels.astype(np.intp), mode="clip")
         weights = weights * np.where(weights == 0, 0, of_label)
     if targets.ignore_index is not None:
-        weights = np.where(labels == ignored.item(), 0, weights)
+        weights = np.where(labels == index.item(), 0, weights)
     if abs(weights.sum()) < LEAST_NET_WEIGHT * np.abs(weights).sum():
         raise ValueError(
             'The samples\' weights cancel: `reduction` is "mean", which divides by their sum, '
@@ -114,9 +114,9 @@ def check_labels(targets: Targets, reduction: Reduction, shape: Shape, classes: 
         raise ValueError("The class axis is empty. A loss needs at least one class.")
     check_weights(targets, reduction, shape)
 
-    known, ignored = concrete(labels), concrete(ignore_index)
-    if known is not None and ignored is not None and isinstance(classes, int):
-        outside = ((known < 0) | (known >= classes)) & (known != ignored.item())
+    known, index = concrete(labels), concrete(ignore_index)
+    if known is not None and index is not None and isinstance(classes, int):
+        outside = ((known < 0) | (known >= classes)) & (known != index.item())
         if outside.any() and (bad := known[unmasked(outside, targets.sample_weights)]).size:
             raise ValueError(
                 f"`labels` must be in [0, {classes}), got {bad[0]}. To skip such samples, pass "
@@ -127,10 +127,10 @@ def check_labels(targets: Targets, reduction: Reduction, shape: Shape, classes: 
 
 def labelled_entries(x: Real, targets: Targets, axis: int) -> np.ndarray:
     """Returns the entries of `x` at the labels of the samples that are known to count."""
-    values, labels, ignored = map(concrete, (x, targets.labels, targets.ignore_index))
-    if values is None or labels is None or ignored is None:
+    values, labels, index = map(concrete, (x, targets.labels, targets.ignore_index))
+    if values is None or labels is None or index is None:
         return np.zeros(0, bool)
-    counts = (labels >= 0) & (labels < values.shape[axis]) & (labels != ignored.item())
+    counts = (labels >= 0) & (labels < values.shape[axis]) & (labels != index.item())
     indices = np.where(counts, labels, 0).astype(np.intp)
     if targets.class_weights is not None:
         class_weights = concrete(targets.class_weights)

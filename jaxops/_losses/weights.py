@@ -41,6 +41,7 @@ def harmless_if_unused(option: Array, domain: Domain, masked: Array) -> Array:
 
 
 def for_counted_samples(scalars: Mapping[str, Array], masked: Array) -> dict[str, Array]:
+    """Applies `harmless_if_unused` to each of a loss's options."""
     return {
         name: harmless_if_unused(value, SCALAR_OPTIONS[name][0], masked)
         for name, value in scalars.items()
