@@ -16,13 +16,13 @@ def explicit_sharding(x: Array, axes: Sequence[int | None]) -> NamedSharding | N
     sharding = jax.typeof(x).sharding
     if not sharding.mesh.explicit_axes:
         return None
-    spec = (None if axis is None else sharding.spec[axis] for axis in axes)
+    spec = (None if axis is None else explicit_names(x)[axis] for axis in axes)
     return NamedSharding(sharding.mesh, PartitionSpec(*spec))
 
 
 def explicit_names(x: Array) -> tuple[Hashable, ...]:
     """Returns, for each axis of `x`, the explicit mesh axes that split it, or None."""
-    spec = jax.typeof(x).sharding.spec
+    spec = jax.typeof(x).sharding.spec.update(reduced=frozenset())
     return tuple(spec[axis] if axis < len(spec) else None for axis in range(x.ndim))
 
 

@@ -17,7 +17,7 @@ from catalog.ulps import x64
 from tests.compiling import quick_jit
 from tests.contract.meshes import mesh_of, placed, specs_of
 from tests.contract.results import results_of
-from tests.contract.rows import assert_close, each, every_operator_on_request
+from tests.contract.rows import ONE_PER_MECHANISM, assert_close, each, every_operator_on_request
 
 WRAPPERS = {"plain": lambda f: f, "jit": jax.jit, "checkpoint": jax.checkpoint}
 has_reduced_arrays = pytest.mark.skipif(
@@ -35,7 +35,7 @@ def check_gradients(op, function, mesh):
 
 
 @has_reduced_arrays
-@every_operator_on_request
+@each(OPERATORS, always={*ONE_PER_MECHANISM, "embed"})
 def test_reduced_arrays_get_one_devices_gradient(op):
     """What has a batch axis is reduced along the mesh's other axis."""
 
