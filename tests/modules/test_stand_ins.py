@@ -177,7 +177,7 @@ def _normalized(nn, scale, x):
         (
             lambda nn, q, v: nn.dot_product_attention(q, q, v),
             (np.ones((2, 3, 2, 4), "f"),) * 2,
-            (jax.P("d"), jax.P("d", None, "m")),
+            (jax.P("d"), jax.P("d", None, None, "m")),
         ),
     ],
 )
