@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxops
 from catalog import attention as definition
 from catalog.residuals import saved_bytes
+from jaxops._base.arrays import widened
 from tests.compiling import quick_jit
 from tests.contract.rows import case
 from tests.operators.attention_reference import FLOATS, errors, in_float64, normal, with_gradients
@@ -99,7 +100,12 @@ def tiny_tiles(rows, columns, splits_lanes):
 
 
 @pytest.mark.parametrize("seed", [case(seed, always=seed < 8) for seed in range(48)])
-def test_random_options_in_tiny_tiles(seed):
+def test_random_options_in_tiny_tiles(seed, monkeypatch):
+    def einsum(axes, *operands, exact=jnp.einsum, **options):
+        """A CPU cannot run every layout of an accelerator's bfloat16 product. This equals it."""
+        return exact(axes, *map(widened, operands), **options)
+
+    monkeypatch.setattr(jnp, "einsum", einsum)
     arrays, static = random_call(seed, lengths=(5, 13, 14), window=4, share=0.5)
     is_half = seed % 4 == 3
     if is_half:

@@ -12,7 +12,7 @@ import jaxops
 from catalog import definitions
 from tests.compiling import quick_jit
 from tests.contract.rows import assert_close, case
-from tests.platforms import variants_of
+from tests.platforms import VARIANTS, cpu_variants
 
 # The plan, whether tokens are skipped, the dtype, the platform, and whether a mesh says 1 device.
 WAYS = list(
@@ -63,7 +63,10 @@ def test_a_random_cotangent(number, monkeypatch):
         return y, pull(cotangent)
 
     alone = jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "d")) if is_alone else None
-    with variants_of(platform), alone or contextlib.nullcontext():
+    # A CPU cannot run every layout of a GPU's bfloat16 product. Its own variant equals it.
+    variants = {n: f for (n, its), f in VARIANTS.items() if its == platform}
+    variants["product"] = VARIANTS["product", "cpu"]
+    with cpu_variants(variants), alone or contextlib.nullcontext():
         y, gradients = jax.device_get(quick_jit(both_passes)(x, kernel, bias, weights))
 
     x, kernel, bias = map(np.float64, (x, kernel, bias))
