@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxops.linen
 import jaxops.nnx
 from catalog import definitions, models, samples
+from catalog.residuals import saved_bytes
 from tests.compiling import quick_jit
 from tests.contract.rows import case
 from tests.modules.inputs import LABELS, X
@@ -188,3 +189,10 @@ def test_a_result_has_flaxs_type_on_an_explicit_mesh(apply, arrays, specs):
         ours, theirs = (apply(nn, *placed) for nn in (jaxops.linen, flax.linen))
     assert jax.typeof(ours) == jax.typeof(theirs)
     np.testing.assert_allclose(ours, theirs, 1e-6)
+
+
+def test_a_bfloat16_softmax_is_rounded_once_and_keeps_only_its_input():
+    x = jnp.asarray(np.random.default_rng(0).normal(0, 3, (16, 64)), jnp.bfloat16)
+    e = np.exp(np.float64(x))
+    assert_allclose(np.float64(jaxops.linen.softmax(x)), e / e.sum(-1, keepdims=True), 2**-8)
+    assert saved_bytes(jaxops.linen.softmax, x) == x.nbytes
