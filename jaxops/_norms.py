@@ -24,7 +24,7 @@ from jaxops._base.compiling import always_jit, operator_scope
 from jaxops._base.opaque import Dims, batched_by
 from jaxops._base.sharding import with_auto_axes
 from jaxops._base.types import Axes, Input, Real, Shape, Tree
-from jaxops._math.moments import Span, Standardizer, measure_rows, standardized_sum
+from jaxops._math.moments import Span, Standardizer, measure_rows, standardized_sum, two_sums
 
 
 class Layout(NamedTuple):
@@ -73,7 +73,9 @@ def pull_norm(
     def share_of(total: Array) -> Array:
         return only_where(span.spread(total / size, z), counted, 0)
 
-    g_sums, products = row_sum(g, shared), row_sum(g * standardize.deviation(z), shared)
+    g_sums, products = g, g * standardize.deviation(z)
+    if shared:
+        g_sums, products = two_sums(g_sums, products, axes=shared)
     h, moment = g if scale is None else g * scale, span.sum(products, scale)
     d_scale = standardized_sum(products, g_sums, standardize, axes=constant)
     if rows.drift is not None:

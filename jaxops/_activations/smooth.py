@@ -8,7 +8,14 @@ from jaxops._base.checks import FINITE, NONZERO, NUMBER, as_bool
 from jaxops._base.elementwise import Declared, Elementwise, defaults_compiled_in, elementwise
 from jaxops._base.types import Input
 from jaxops._math import gelus
-from jaxops._math.logistic import Logistic, Swish, accurate_tanh, tanh_slope, x_minus_tanh
+from jaxops._math.logistic import (
+    Logistic,
+    Swish,
+    accurate_tanh,
+    silu_value,
+    tanh_slope,
+    x_minus_tanh,
+)
 from jaxops._math.products import underflow_absorbs_inf
 from jaxops._math.special import exp_minus_abs, log1p_unit_interval
 
@@ -128,7 +135,7 @@ def tanh(x: Input) -> Array:
 @elementwise(alpha=FINITE)
 def _silu(x: Array, alpha: Array) -> Declared:
     swish = Swish.linear(x, alpha)
-    return swish.value, (swish.slope, swish.sharpening)
+    return silu_value(x, alpha), (swish.slope, swish.sharpening)
 
 
 @defaults_compiled_in

@@ -3,32 +3,55 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxops._attention.attend import AttentionPass, attention_backward, attention_forward
 from jaxops._attention.operands import Method, Operands
-from jaxops._base.arrays import cast, inverse_power_of_two, row_peak, row_sum
+from jaxops._base.arrays import at_least, cast, inverse_power_of_two, row_peak, row_sum
 from jaxops._base.compiling import logger
-from jaxops._base.sharding import visible_devices
-from jaxops._base.types import Axes, Tree
+from jaxops._base.opaque import in_order
+from jaxops._base.types import Axes, Function, Tree
 from jaxops._heads.backward import sweep_classes
 from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import product
-from jaxops._heads.stored import in_order, multiply_out
-from jaxops._math.moments import Span, Standardizer, measure_rows, moments_around
+from jaxops._heads.stored import multiply_out
+from jaxops._math.logistic import silu_value
+from jaxops._math.moments import Span, Standardizer, measure_rows, two_sums
+from jaxops._math.products import zero_absorbs_inf
+
+Pair = tuple[Array, Array]
+
+
+def _reduced_together(a: Array, b: Array, axes: Axes, combine_a: Function = lax.add) -> Pair:
+    """Reduces `a` and sums `b`, in one pass whose results are many.
+
+    XLA would store the operands of two reductions down a column, or of one with few results.
+    """
+    zeros = (np.zeros((), a.dtype),) * 2
+    for stage in filter(None, (axes[-1:], axes[:-1])):
+        a, b = lax.reduce((a, b), zeros, lambda x, y: (combine_a(x[0], y[0]), x[1] + y[1]), stage)
+        a, b = (lax.expand_dims(x, stage) for x in (a, b))
+    return a, b
+
+
+@two_sums.variant("gpu")
+def _two_sums(a: Array, b: Array, *, axes: Axes) -> Pair:
+    return _reduced_together(a, b, axes)
 
 
 def _measure_narrow_groups(x: Array, epsilon: Array, span: Span) -> Standardizer:
-    """Takes two passes, of two reductions each: XLA fuses no more than that down a column."""
+    """Takes two passes, of two reductions each."""
     z = cast(x, epsilon.dtype)
-    peak = jnp.maximum(span.reduce(row_peak, jnp.abs(z)), jnp.sqrt(lax.stop_gradient(epsilon)))
-    mean = span.reduce(row_sum, lax.stop_gradient(z) * (1 / span.size(z)))
+    peak, mean = _reduced_together(jnp.abs(z), z * (1 / span.size(z)), span.axes, lax.max)
+    unit = inverse_power_of_two(jnp.maximum(span.by_group(row_peak, peak), jnp.sqrt(epsilon)))
+    mean = span.by_group(row_sum, mean)
     pivot = lax.reduce_precision(mean, 8, jnp.finfo(x.dtype).nmant)  # Exact for a constant row.
-    unit = inverse_power_of_two(peak)
-    drift, variance = moments_around(z, Standardizer(unit, pivot * unit, None, unit), span)
+    deviation = span.spread(Standardizer(unit, pivot * unit, None, unit), z).deviation(z)
+    sums = _reduced_together(deviation, deviation * deviation, span.axes)
+    drift, squares = (span.by_group(row_sum, total) / span.size(z) for total in sums)
+    variance = at_least(squares - drift * drift, 0)
     unit = jnp.where((variance == 0) & (drift == 0), 1, unit)  # Or `epsilon` could underflow.
     return Standardizer(unit, pivot * unit, drift, lax.rsqrt(variance + epsilon * unit * unit))
 
@@ -48,9 +71,8 @@ def _product(
 
 
 @in_order.variant("gpu", "tpu")
-def _in_order(*arrays: Array | None) -> tuple[Array | None, ...]:
-    is_alone = visible_devices(*jax.tree.leaves(arrays)) in (None, 1)
-    return arrays if is_alone else lax.optimization_barrier(arrays)
+def _in_order(first: Tree, then: Tree) -> tuple[Tree, Tree]:
+    return lax.optimization_barrier((first, then))
 
 
 for _sweep in (sweep_tokens, sweep_classes, multiply_out):
@@ -80,3 +102,10 @@ def _attention_on_gpu(step: AttentionPass, *arrays: Tree, method: Method, **opti
 for _step in (attention_forward, attention_backward):
     _step.variant("tpu")(functools.partial(_attention, _step))
     _step.variant("gpu")(functools.partial(_attention_on_gpu, _step))
+
+
+@silu_value.variant("gpu")
+def _silu_value(x: Array, alpha: Array) -> Array:
+    """XLA computes so short a formula again for each use, where it would store a longer one."""
+    z = zero_absorbs_inf(alpha, x)
+    return jnp.where(z == -jnp.inf, 0, x) / (1 + jnp.exp(-z))

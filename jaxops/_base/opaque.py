@@ -259,3 +259,9 @@ def with_slope(slope: Function) -> Callable[[Function], Dispatched]:
 def computed_once(x: Array) -> Array:
     """Returns `x`, and says that storing it is cheaper than computing it again at each use."""
     return x
+
+
+@Dispatched
+def in_order(first: Tree, then: Tree) -> tuple[Tree, Tree]:
+    """Returns its arguments, and says that `first` is best finished before `then` is read."""
+    return first, then

@@ -5,7 +5,8 @@ from jax import Array
 
 from jaxops._base.arrays import cast, summed_like
 from jaxops._base.chunks import Chunk, Grouping, walk_chunks
-from jaxops._base.opaque import Dispatched
+from jaxops._base.opaque import Dispatched, in_order
+from jaxops._base.sharding import visible_devices
 from jaxops._heads.linear import Head, Products, first_classes, sum_of_groups
 from jaxops._heads.options import Options
 from jaxops._heads.packing import rows_per_step
@@ -13,10 +14,8 @@ from jaxops._heads.packing import rows_per_step
 _SUMS_PER_BLOCK = 2**25
 
 
-@Dispatched
-def in_order(first: Array | None, then: Array) -> tuple[Array | None, Array]:
-    """Returns its arguments. A back end may finish `first` before anything uses `then`."""
-    return first, then
+def _in_order_on_a_mesh(first: Array | None, then: Array) -> tuple[Array | None, Array]:
+    return (first, then) if visible_devices(then) in (None, 1) else in_order(first, then)
 
 
 @Dispatched
@@ -53,13 +52,15 @@ def multiply_out(
         counted = products, needed, rows_per_step(head.x.shape[:-1], least_tokens, options)
         if wants.x:
             d_x = _counted_d_x(d_logits, scale, head, *counted)
-        d_x, d_logits = in_order(d_x, d_logits)
+        d_x, d_logits = _in_order_on_a_mesh(d_x, d_logits)
         if wants.kernel:
             d_kernel = _counted_d_kernel(d_logits, scale, head.x, *counted, options, dtype)
     else:
         if wants.x:
             d_x = cast(products.scaled_d_x(scale, d_logits, head.kernel), head.x.dtype)
-        d_x, rounded = in_order(d_x, cast(scale * cast(d_logits, products.wide), products.backward))
+        d_x, rounded = _in_order_on_a_mesh(
+            d_x, cast(scale * cast(d_logits, products.wide), products.backward)
+        )
         if wants.kernel:
             d_kernel = products.d_kernel(head.x, rounded, dtype)
     if d_kernel is not None:

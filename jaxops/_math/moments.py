@@ -20,6 +20,11 @@ def weighted_sum(x: Array, weights: Array | None, *, axes: Axes) -> Array:
     return row_sum(x if weights is None else x * weights, axes)
 
 
+@Dispatched
+def two_sums(a: Array, b: Array, *, axes: Axes) -> tuple[Array, Array]:
+    return row_sum(a, axes), row_sum(b, axes)
+
+
 class Span(NamedTuple):
     """A row runs over `axes`, and with `groups` also over one group of the last axis's channels.
 
@@ -34,12 +39,12 @@ class Span(NamedTuple):
         return cast(jnp.asarray(width * math.prod(x.shape[axis] for axis in self.axes)), x.dtype)
 
     def reduce(self, reduction: Function, x: Array) -> Array:
-        return self._by_group(reduction, reduction(x, self.axes))
+        return self.by_group(reduction, reduction(x, self.axes))
 
     def sum(self, x: Array, weights: Array | None) -> Array:
-        return self._by_group(row_sum, weighted_sum(x, weights, axes=self.axes))
+        return self.by_group(row_sum, weighted_sum(x, weights, axes=self.axes))
 
-    def _by_group(self, reduction: Function, x: Array) -> Array:
+    def by_group(self, reduction: Function, x: Array) -> Array:
         if self.groups is None:
             return x
         grouped = x.reshape(*x.shape[:-1], self.groups, x.shape[-1] // self.groups)

@@ -1,6 +1,7 @@
 """Each variant alone, against the plain form of the operator that calls it."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -23,6 +24,7 @@ CALLERS = {
     "glu": "logistic_gate",
     "swiglu": "swish_gate",
     "gelu": "cubic_decay",
+    "silu": "silu_value",
     "tanh_shrink": "x_minus_tanh",
     "dropout": "uniform_draws successes",
     "softmax": "softmax_value softmax_forward pull_softmax",
@@ -53,6 +55,9 @@ def program_that_calls(name):
     if name == "softmax_backward":  # In float32 it has nothing to compute again.
         x = samples.drawn(samples.Sample((8, 4), "bfloat16"))
         return lambda x: jax.vjp(jaxops.softmax, x)[1](x), [x]
+    if name == "two_sums":
+        x = samples.drawn(samples.Sample((2, 3, 5, 4)))
+        return lambda x: jax.vjp(lambda x: jaxops.group_norm(x, 2), x)[1](jax.numpy.cos(x)), [x]
     if name == "measure_part":
         norm = jaxops.linen.LayerNorm(use_scale=False, use_bias=False)
         return lambda x: norm.apply({}, x, mask=x > -3), [BY_NAME["layer_norm"].arguments["x"]]
@@ -114,3 +119,10 @@ def test_an_elementwise_operator_is_one_pass_each_way(label, pytestconfig):
 
     assert large_floats(op.ours, *inputs, *constants) == 1
     assert large_floats(gradient, inputs, constants, inputs[0]) <= len(inputs)
+
+
+@pytest.mark.parametrize("label", ["softplus", "log_sigmoid", "gelu", "silu", "mish", "elu"])
+def test_an_activation_avoids_a_tpus_coarse_functions(label):
+    step = jax.jit(jax.value_and_grad(BY_NAME[label].ours))
+    program = jax.export.export(step, platforms=["tpu"])(np.float32(1)).mlir_module()
+    assert not re.search(r"stablehlo\.(log|exponential|tanh)", program)
