@@ -60,6 +60,7 @@ def dot_product_attention(
     peak = xp.maximum(z.max(-1, keepdims=True), sink)
     is_blind = peak == -np.inf
     peak = xp.where(is_blind, 0, peak)
+    peak = peak if xp is np else jax.lax.stop_gradient(peak)  # Its slope needs an exact match.
     total = xp.exp(z - peak).sum(-1, keepdims=True) + xp.exp(sink - peak) + is_blind
     p = xp.exp(z - peak) / total
     if dropout_key is not None:

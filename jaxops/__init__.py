@@ -4,7 +4,6 @@ The Flax modules are in `jaxops.nnx` and `jaxops.linen`; `jaxops.nn` stands in f
 """
 
 import importlib as _importlib
-import os as _os
 import sys as _sys
 
 from jaxops import nn
@@ -31,6 +30,7 @@ from jaxops._activations.smooth import (
 )
 from jaxops._activations.softmax import log_softmax, softmax
 from jaxops._attention.function import dot_product_attention
+from jaxops._base.settings import USES_VARIANTS as _USES_VARIANTS
 from jaxops._base.settings import plain
 from jaxops._dropout import dropout
 from jaxops._embedding import embed
@@ -46,7 +46,7 @@ from jaxops._stochastic import alpha_dropout, rrelu
 # Stored pickles look for `TokenStats` under this name.
 _sys.modules["jaxops._losses.logits"] = _sys.modules["jaxops._losses.cross_entropy"]
 
-if _os.environ.get("JAXOPS_VARIANTS") != "0":  # The variants only add speed.
+if _USES_VARIANTS:  # The variants only add speed.
     _importlib.import_module("jaxops._backends")
 
 __version__ = "0.3.0"

@@ -147,8 +147,8 @@ def dot_product_attention(
 ) -> _jax.Array | tuple[_jax.Array, _jax.Array]:
     """Applies `jaxops.dot_product_attention`. A query without a key gets what JAX gives it.
 
-    JAX's own code runs for `implementation="cudnn"`, for a call that ours would refuse, and in half
-    precision up to 2,048 keys where cuDNN does not apply.
+    JAX's own code runs for `implementation="cudnn"`, for a call that ours would refuse, and on an
+    accelerator without cuDNN while its scores take at most 2 GiB a device.
     """
     arguments: dict[str, _typing.Any] = dict(locals())
     del arguments["return_residual"]

@@ -8,6 +8,7 @@ import pytest
 from jax import export
 
 from jaxops._base.opaque import Dispatched
+from jaxops._base.settings import assumed_platform
 
 PLATFORMS = ("cpu", "gpu", "tpu", "plain")
 cpu_only = pytest.mark.skipif(
@@ -51,5 +52,10 @@ def cpu_variants(variants):
         yield
 
 
+@contextlib.contextmanager
 def variants_of(platform):
-    return cpu_variants({name: f for (name, its), f in VARIANTS.items() if its == platform})
+    """The CPU gets this platform's variants, and the choices that are made for it in tracing."""
+    variants = {name: f for (name, its), f in VARIANTS.items() if its == platform}
+    assumed = assumed_platform(platform if platform in ("gpu", "tpu") else None)
+    with cpu_variants(variants), assumed:
+        yield

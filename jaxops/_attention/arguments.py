@@ -64,6 +64,7 @@ class Statics(NamedTuple):
 
     left: int | None  # How far a query sees to each side.
     right: int | None
+    has_offset: bool
     broadcast_dropout: bool
     precision: PrecisionLike
     implementation: Implementation
@@ -135,6 +136,7 @@ def check_arguments(
     )
     statics = Statics(
         *_check_window(local_window_size, as_bool("is_causal", is_causal)),
+        not starts_at_0,
         as_bool("broadcast_dropout", broadcast_dropout),
         as_precision(precision),
         implementation,

@@ -8,13 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._attention import kernels, passes
+from jaxops._attention import passes
+from jaxops._attention.cudnn import passes as kernel_passes
+from jaxops._attention.cudnn.choice import for_bias_gradient
 from jaxops._attention.operands import Attended, Differentiable, Method, Operands
 from jaxops._attention.tiles import tile_shape
-from jaxops._base.arrays import at_least, cast, mapped_axis_first
+from jaxops._base.arrays import cast, mapped_axis_first
 from jaxops._base.autodiff import apply_rule
 from jaxops._base.compiling import logger
 from jaxops._base.opaque import Call, Dims, Dispatched, batched_by
+from jaxops._base.sharding import likely_devices
 from jaxops._base.types import Function, Tree
 
 
@@ -51,7 +54,7 @@ def in_tiles(
         )
     sizes = shape = operands.inputs.scores_shape
     if all(isinstance(n, int) and n for n in shape[-2:]):
-        sizes = suggest(shape)
+        sizes = suggest(shape, likely_devices(*operands.inputs[:3]))
     logger.debug("attention_%s runs in tiles of %s, of scores %s.", f.__name__, sizes, shape)
     return f(operands, *arrays, method=method, **options, sizes=sizes)
 
@@ -62,6 +65,13 @@ class AttentionPass(Dispatched):
     def __init__(self, f: Function, on_cudnn: Function) -> None:
         super().__init__(_in_one_tile(f))
         self.in_tiles, self.on_cudnn = functools.partial(in_tiles, f), on_cudnn
+
+    def __call__(self, *arguments: Tree, **options: Any) -> Tree:
+        method = options["method"]
+        if method.cudnn and "wanted" in options and options["wanted"].bias:
+            call = for_bias_gradient(arguments[0], method.cudnn)
+            options["method"] = method._replace(cudnn=call)
+        return super().__call__(*arguments, **options)
 
     def replacement(self, platform: str, exporting: bool) -> Function:
         # An export may run on a GPU that cuDNN was never checked on.
@@ -84,11 +94,11 @@ class AttentionPass(Dispatched):
         each = zip(operands.inputs, (True, True, True, *wanted[3:]), strict=True)
         inputs = Differentiable(*(spread(x) if flag else x for x, flag in each))
         arguments = operands._replace(inputs=inputs), *jax.tree.map(spread, others)
-        return call.bind(*jax.tree.leaves(arguments))
+        return call.apply(self, *jax.tree.leaves(arguments))
 
 
-attention_forward = AttentionPass(passes.forward, kernels.forward)
-attention_backward = AttentionPass(passes.backward, kernels.backward)
+attention_forward = AttentionPass(passes.forward, kernel_passes.forward)
+attention_backward = AttentionPass(passes.backward, kernel_passes.backward)
 
 
 def _batch(dims: tuple[Operands], operands: Operands, *, method: Method) -> tuple[Array, Array]:
@@ -134,8 +144,7 @@ def attend(operands: Operands, *, method: Method) -> tuple[Array, Array]:
     ) -> tuple[tuple[Array, Array], tuple[Operands, Attended]]:
         result, peak, total = attention_forward(operands, method=method)
         logsumexp = peak + jnp.log(jnp.where(total == 0, 1, total))
-        # `debug_infs` would object to a saved `-inf`.
-        attended = Attended(result, at_least(peak, jnp.finfo(peak.dtype).min), total)
+        attended = Attended(result, passes.finite(peak), total)
         return (cast(result, operands.inputs.query.dtype), logsumexp), (operands, attended)
 
     def backward(

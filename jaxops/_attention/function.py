@@ -5,7 +5,6 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 from jax import Array
 from jax.lax import PrecisionLike
 
-from jaxops._attention import cudnn
 from jaxops._attention.arguments import (
     Arguments,
     Implementation,
@@ -15,6 +14,7 @@ from jaxops._attention.arguments import (
     check_arguments,
 )
 from jaxops._attention.attend import attend
+from jaxops._attention.cudnn.choice import choose
 from jaxops._attention.operands import Method, like_query
 from jaxops._base.compiling import always_jit, operator_scope
 from jaxops._base.sharding import with_auto_axes
@@ -26,8 +26,7 @@ def attention(arguments: Arguments, statics: Statics) -> tuple[Any, Any]:
 
     def run(arguments: Arguments) -> tuple[Array | None, Array | None]:
         operands = as_operands(arguments, statics)
-        is_causal = statics.right == 0 and arguments.query_offset is None
-        call = cudnn.choose(operands, statics, is_causal)
+        call = choose(operands, statics)
         if call is None and statics.only_on_cudnn:
             return None, None
         method = Method(operands.inputs.scale.dtype, statics.precision, call)

@@ -66,9 +66,7 @@ class Dropout(NamedTuple):
     keep: Array  # The probability.
     gain: Array
     words: tuple[Array, ...] = ()  # The key's two words.
-    row_starts: tuple[
-        Array, ...
-    ] = ()  # The high and the low word of the position of each row's first draw.
+    row_starts: tuple[Array, ...] = ()  # The two words of the position of each row's first draw.
     kept: Array | None = None
 
     def __call__(self, keys: Array) -> Array:
@@ -98,8 +96,10 @@ class Operands(NamedTuple):
 class CudnnCall(NamedTuple):
     """What cuDNN needs to know besides the operands."""
 
+    dtype: np.dtype
     scale: float
-    is_causal: bool  # Whether `Rules.last` is each query's own number.
+    is_causal: bool  # Whether the kernel applies `Rules.last`, which is each query's own number.
+    window: int | None  # If it applies `Rules.first` too, how many keys earlier that is.
     is_required: bool
 
 

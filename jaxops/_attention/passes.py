@@ -16,10 +16,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._attention.operands import Attended, Differentiable, Method, Operands
-from jaxops._attention.tiles import Tile, Walk
+from jaxops._attention.tiles import KEY_COLUMNS, KEYS, QUERIES, SCORES, Layout, Tile, Walk
 from jaxops._base.arrays import at_least, cast, only_where, row_peak, row_sum
 from jaxops._base.checks import nan_unless
-from jaxops._base.opaque import computed_once
+from jaxops._base.opaque import computed_once, in_order
 from jaxops._base.sharding import vary_like
 from jaxops._base.trees import all_present
 from jaxops._base.types import Shape
@@ -32,19 +32,22 @@ class _Scores:
     """The scores of one tile, and what their gradient needs."""
 
     def __init__(
-        self, operands: Operands, method: Method, tile: Tile, query: Array, clears_key: bool
+        self,
+        operands: Operands,
+        method: Method,
+        walk: Walk,
+        tile: Tile,
+        query: Array,
+        clears_key: bool,
     ) -> None:
         inputs, self._method, self._wide = operands.inputs, method, operands.inputs.scale.dtype
         small = inputs.scale, inputs.softcap, inputs.bias, operands.rules, operands.dropout
         scale, softcap, bias, rules, self._dropout = jax.tree.map(tile.take, small)
-        exists = None if rules.key_exists is None else rules.key_exists.mT
-        key, value = (tile.take(x, -1) for x in inputs[1:3])
-        self.key = only_where(key, exists if clears_key else None, 0)[..., 0, :, :]
-        self.value = only_where(value, exists, 0)[..., 0, :, :]
-        self._keys = tile.positions(-1)
+        self._tile, self._exists, self._keys = tile, rules.key_exists, tile.positions(-1)
         # To scale the queries is cheaper, but in half precision it would round them.
         is_wide = method.dtype == self._wide
-        z = self.product("gth,sh->gts", query * scale if is_wide else query, self.key)
+        key = self.columns(walk.keys_and_values[0], walk.key_layout, clears_key)
+        z = self.product("gth,hs->gts", query * scale if is_wide else query, key)
         z, self._softcap = z if is_wide else z * scale, softcap
         if softcap is not None:
             self._uncapped = at_least(z, jnp.finfo(z.dtype).min)  # Or `-inf` would hide its key.
@@ -54,6 +57,11 @@ class _Scores:
         self.z = only_where(z, visible, -jnp.inf)
         self._allowed = rules.allow(self._keys, bias)
         self._is_product = is_wide and softcap is None and bias is None
+
+    def columns(self, x: Array, layout: Layout = KEYS, clears: bool = True) -> Array:
+        """Takes this tile's keys or values. It `clears` those that do not exist."""
+        exists = self._exists if clears else None
+        return only_where(self._tile.take(x, layout), exists, 0)[..., 0, :, :]
 
     def product(self, axes: str, a: Array, b: Array, dtype: np.dtype | None = None) -> Array:
         axes = "..." + axes.replace(",", ",...").replace(">", ">...")
@@ -92,8 +100,13 @@ class _Scores:
 
 
 def _queries(operands: Operands, row: Tile) -> Array:
-    query = cast(row.take(operands.inputs.query, -2), operands.inputs.scale.dtype)
+    query = cast(row.take(operands.inputs.query, QUERIES), operands.inputs.scale.dtype)
     return only_where(query, jax.tree.map(row.take, operands.rules.query_exists), 0)
+
+
+def finite(peak: Array) -> Array:
+    """Returns the peak as it is saved. `debug_infs` would object to a `-inf`."""
+    return at_least(peak, jnp.finfo(peak.dtype).min)
 
 
 def _zeros(inputs: Differentiable, shape: Shape) -> Array:
@@ -123,11 +136,12 @@ def forward(operands: Operands, method: Method, sizes: Shape) -> Attended:
         query = _queries(operands, row)
 
         def absorb(carry: tuple[Attended | None, Array], tile: Tile) -> tuple[Attended, Array]:
-            (sums, sees), scores = carry, _Scores(operands, method, tile, query, clears_key=False)
+            sums, sees = carry
+            scores = _Scores(operands, method, walk, tile, query, clears_key=False)
             peak = row_peak(scores.z, (-1,))
             peak = peak if sums is None else jnp.maximum(sums.peak, peak)
-            e = scores.exponentials(peak)
-            result = scores.product("gts,sv->gtv", scores.dropped(e), scores.value)
+            e = scores.exponentials(finite(peak))
+            result = scores.product("gts,vs->gtv", scores.dropped(e), scores.columns(inputs.value))
             part = Attended(result, peak, row_sum(e, (-1,)))
             return part if sums is None else _joined(sums, part), sees | scores.sees
 
@@ -146,7 +160,7 @@ def forward(operands: Operands, method: Method, sizes: Shape) -> Attended:
         result, peak, total = sums
         result = jnp.where(total == 0, 0, result * _reciprocal(total))
         return Attended(
-            row.put(wholes.result, result, -2),
+            row.put(wholes.result, result, QUERIES),
             row.put(wholes.peak, peak),
             row.put(wholes.total, total),
         )
@@ -175,9 +189,9 @@ def backward(
         query, scale = _queries(operands, row), row.take(inputs.scale)
         peak, total = row.take(attended.peak), row.take(attended.total)
         counts = all_present(total != 0, row.after_overlap(-2))
-        g = jnp.where(counts, cast(row.take(cotangents[0], -2), wide), 0)
+        g = jnp.where(counts, cast(row.take(cotangents[0], QUERIES), wide), 0)
         level = computed_once(
-            jnp.einsum("...v,...v", g, row.take(attended.result, -2), precision="highest")
+            jnp.einsum("...v,...v", g, row.take(attended.result, QUERIES), precision="highest")
         )[..., None]
         if cotangents[1] is not None:
             level -= jnp.where(counts, row.take(cotangents[1]), 0)
@@ -191,38 +205,43 @@ def backward(
         def pull_tile(
             carry: tuple[Differentiable, Array], tile: Tile
         ) -> tuple[Differentiable, Array]:
-            (sums, d_scaled), scores = (
-                carry,
-                _Scores(operands, method, tile, query, clears_key=True),
-            )
+            sums, d_scaled = carry
+            scores = _Scores(operands, method, walk, tile, query, clears_key=True)
             p = computed_once(scores.exponentials(peak) * late)
-            d_z = p * (scores.dropped(scores.product("gtv,sv->gts", g, scores.value)) - level)
+            value = scores.columns(walk.keys_and_values[1], walk.key_layout)
+            d_value = computed_once(scores.product("vgt,gts->vs", g_t, scores.dropped(p)))
+            if wanted.value and tile.sizes == tile.shape:  # Then `p` can make room for `d_z`.
+                d_value, value = in_order(d_value, value)
+            d_z = p * (scores.dropped(scores.product("gtv,vs->gts", g, value)) - level)
             d_uncapped, d_softcap = scores.pull_cap(d_z)
             d_key = computed_once(
                 scores.product("hgt,gts->hs", query_t, d_uncapped, gradient_dtype)
-            ).mT
-            d_value = computed_once(scores.product("vgt,gts->vs", g_t, scores.dropped(p))).mT
+            )
             parts = Differentiable(
                 None, d_key[..., None, :, :] * scale, d_value[..., None, :, :], None, d_softcap, d_z
             )
-            d_scaled += scores.product("gts,sh->gth", d_uncapped, scores.key, gradient_dtype)
-            return _added(sums, parts, tile), d_scaled
+            key = scores.columns(inputs.key)
+            d_scaled += scores.product("gts,hs->gth", d_uncapped, key, gradient_dtype)
+            return _added(sums, parts, tile, walk.key_layout), d_scaled
 
         sums, d_scaled = walk.tiles(row, pull_tile, (sums, _zeros(inputs, query.shape)))
         parts = Differentiable(d_scaled * scale, None, None, d_scaled * query)
         if inputs.sinks is not None:
             share = _fading(row.take(inputs.sinks), peak) * late
             parts = parts._replace(sinks=-share * level)
-        return _added(sums, parts, row)
+        return _added(sums, parts, row, walk.key_layout)
 
-    pairs = zip(inputs, wanted, strict=True)
-    return walk.rows(
-        pull_row, Differentiable(*(_zeros(inputs, x.shape) if flag else None for x, flag in pairs))
-    )
+    pairs = zip((inputs.query, *walk.keys_and_values, *inputs[3:]), wanted, strict=True)
+    zeros = Differentiable(*(_zeros(inputs, x.shape) if flag else None for x, flag in pairs))
+    sums = walk.rows(pull_row, zeros)
+    if walk.key_layout == KEY_COLUMNS:
+        d_key, d_value = jax.tree.map(lambda x: jnp.moveaxis(x, -1, -4), sums[1:3])
+        return sums._replace(key=d_key, value=d_value)
+    return sums
 
 
-def _added(sums: Differentiable, parts: Differentiable, tile: Tile) -> Differentiable:
-    each = zip(sums, parts, Differentiable(-2, -1, -1, None), strict=True)
+def _added(sums: Differentiable, parts: Differentiable, tile: Tile, keys: Layout) -> Differentiable:
+    each = zip(sums, parts, (QUERIES, keys, keys, *[SCORES] * 4), strict=True)
     return Differentiable(
-        *(x if x is None or part is None else tile.add(x, part, along) for x, part, along in each)
+        *(x if x is None or part is None else tile.add(x, part, its) for x, part, its in each)
     )

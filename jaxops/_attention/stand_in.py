@@ -1,5 +1,6 @@
 """Runs attention in the place of stock code, whose results it keeps."""
 
+import math
 from typing import Any
 
 import jax
@@ -12,11 +13,10 @@ from jaxops._attention.function import attention
 from jaxops._attention.operands import numbers_along
 from jaxops._base.arrays import cast, with_rank, working_dtype
 from jaxops._base.compiling import always_jit
-from jaxops._base.settings import is_plain
-from jaxops._base.sharding import also_split_as, explicit_names, vary_like, with_auto_axes
+from jaxops._base.settings import is_plain, likely_platform
+from jaxops._base.sharding import also_split_as, explicit_names, likely_devices, with_auto_axes
 
-# Up to here, stock's rounded scores are faster on an accelerator than our tiles.
-_MOST_KEYS_FOR_STOCK = 2048
+_MOST_BYTES_OF_STOCKS_SCORES = 2**31  # On each device.
 _HIDDEN_SCORE = -0.7 * float(np.finfo(np.float32).max)  # That of `jax.nn`.
 
 
@@ -31,57 +31,69 @@ def attention_or_none(*arrays: Any, **keywords: Any) -> tuple[Array, Array] | No
         arguments, statics = check_arguments(*arrays, **keywords)
     except (TypeError, ValueError):
         return None
-    keys = arguments.key.shape[-3]
-    is_short = isinstance(keys, int) and keys <= _MOST_KEYS_FOR_STOCK
-    statics = statics._replace(only_on_cudnn=is_short and arguments.query.dtype.itemsize <= 2)
+    statics = statics._replace(only_on_cudnn=_stock_beats_our_tiles(arguments))
     if (found := _like_stock(arguments, statics=statics)) is None:
         return None
     *batch, _, heads, width = explicit_names(arguments.value)
     return also_split_as(found[0], (*batch, None, heads, width)), found[1]
 
 
+def _stock_beats_our_tiles(arguments: Arguments) -> bool:
+    """On an accelerator it does, as long as its scores fit, since it makes them only once."""
+    query, key = arguments.query, arguments.key
+    size = math.prod(query.shape[:-1]) * key.shape[-3] * query.dtype.itemsize
+    if likely_platform() == "cpu" or not isinstance(size, int):
+        return False
+    return size <= _MOST_BYTES_OF_STOCKS_SCORES * likely_devices(query, key)
+
+
 @always_jit("statics")
 def _like_stock(arguments: Arguments, *, statics: Statics) -> tuple[Array, Array] | None:
-    result, logsumexp = attention(arguments, statics)
+    def run(arguments: Arguments) -> tuple[Array | None, Array | None]:
+        if arguments.dropout is not None:
+            return attention(*_with_blind_queries_flattened(arguments, statics))
+        result, logsumexp = attention(arguments, statics)
+        hiding = arguments.mask, arguments.key_value_seq_lengths, statics.left
+        if result is not None and (jax.tree.leaves(hiding) or (statics.right or 0) < 0):
+            result = _with_even_averages(result, logsumexp == -jnp.inf, arguments)
+        return result, logsumexp
+
+    axes = range(arguments.query.ndim - 1)
+    result, logsumexp = with_auto_axes(run, arguments, result_axes=[axes, axes])
     if result is None:
         return None
-    residual = lax.stop_gradient(jnp.where(logsumexp == -jnp.inf, _HIDDEN_SCORE, logsumexp))
-    hiding = arguments.mask, arguments.key_value_seq_lengths, statics.left
-    if not jax.tree.leaves(hiding) and (statics.right or 0) >= 0:
-        return result, residual
-
-    def evened(result: Array, logsumexp: Array, arguments: Arguments) -> Array:
-        is_blind = logsumexp == -jnp.inf
-        if (lengths := arguments.query_seq_lengths) is not None:
-            exists = numbers_along(is_blind.shape, -2) < with_rank(
-                lengths[..., None, None], is_blind.ndim
-            )
-            is_blind &= exists
-        return jnp.where(
-            is_blind[..., None],
-            cast(_even_average(arguments, statics, is_blind), result.dtype),
-            result,
-        )
-
-    return with_auto_axes(
-        evened, result, logsumexp, arguments, result_axes=range(result.ndim)
-    ), residual
+    return result, lax.stop_gradient(jnp.where(logsumexp == -jnp.inf, _HIDDEN_SCORE, logsumexp))
 
 
-def _even_average(arguments: Arguments, statics: Statics, is_blind: Array) -> Array:
-    """Averages all values, under dropout's mask if there is one."""
-    query, value = arguments.query, arguments.value
-    if arguments.dropout is None:
-        total = jnp.sum(value, -3, working_dtype(value.dtype), keepdims=True)
-        mean = total / cast(jnp.asarray(jax.core.max_dim(value.shape[-3], 1)), total.dtype)
-        return jnp.repeat(mean, query.shape[-2] // value.shape[-2], -2)
+def _with_even_averages(result: Array, is_blind: Array, arguments: Arguments) -> Array:
+    """Gives the average of all values to each query that exists and sees no key."""
+    if (lengths := arguments.query_seq_lengths) is not None:
+        lengths = with_rank(lengths[..., None, None], is_blind.ndim)
+        is_blind &= numbers_along(is_blind.shape, -2) < lengths
+    value = arguments.value
+    total = jnp.sum(value, -3, working_dtype(value.dtype), keepdims=True)
+    mean = total / cast(jnp.asarray(jax.core.max_dim(value.shape[-3], 1)), total.dtype)
+    mean = jnp.repeat(mean, result.shape[-2] // value.shape[-2], -2)
+    return jnp.where(is_blind[..., None], cast(mean, result.dtype), result)
 
-    def dropped() -> Array:
-        q, k = (jnp.zeros_like(x[..., :1]) for x in (query, arguments.key))
-        flat = Arguments(q, k, value, mask=is_blind.mT[..., None], dropout=arguments.dropout)
-        return attention(flat, statics._replace(left=None, right=None, only_on_cudnn=False))[0]
 
-    nothing = jnp.zeros(
-        (*query.shape[:-1], value.shape[-1]), jnp.result_type(query, arguments.key, value)
+def _with_blind_queries_flattened(
+    arguments: Arguments, statics: Statics
+) -> tuple[Arguments, Statics]:
+    """Lets a query without a key see all keys with scores of 0, so that dropout acts on it too.
+
+    Only Flax's attention has dropout, and its only rules are a mask and the causal flag.
+    """
+    query, key, _, bias, mask, *_ = arguments
+    if mask is None:
+        return arguments, statics
+    mask = lax.expand_dims(mask, range(query.ndim - mask.ndim))
+    if statics.right == 0:
+        mask &= with_rank(jnp.tri(query.shape[-3], key.shape[-3], dtype=bool), mask.ndim)
+    is_blind = ~jnp.any(mask, -1, keepdims=True)
+    flattened = arguments._replace(
+        query=jnp.where(jnp.swapaxes(is_blind, -2, -3), 0, query),
+        bias=None if bias is None else jnp.where(is_blind, 0, with_rank(bias, mask.ndim)),
+        mask=mask | is_blind,
     )
-    return lax.cond(jnp.any(is_blind), dropped, lambda: vary_like(nothing, is_blind))
+    return flattened, statics._replace(right=None)

@@ -14,14 +14,39 @@ from jaxops._base.arrays import cast, summed_like
 from jaxops._base.types import Shape
 
 Carry = TypeVar("Carry")
-_EDGE = 1024
+_LEAST_EDGE, _EDGE = 128, 1024
+_SCORES_PER_DEVICE = 2**26
+# For each of an array's last four axes, the axis of the scores that it runs along, if any.
+Layout = tuple[int | None, ...]
+SCORES: Layout = (-4, -3, -2, -1)
+QUERIES: Layout = (-2, -4, -3, None)
+KEYS: Layout = (-1, -4, -3, None)
+KEY_COLUMNS: Layout = (-4, -3, None, -1)
 
 
-def tile_shape(shape: Shape) -> Shape:
-    """Suggests a tile for scores of `shape`: all lanes, and enough work to fill a large device."""
+def tile_shape(shape: Shape, devices: int) -> Shape:
+    """Suggests a tile for scores of `shape`: once or twice the work that fills a large device."""
     *lanes, queries, keys = shape
-    rows = even_part(queries, _EDGE)
-    return *lanes, rows, even_part(keys, _EDGE * _EDGE // rows)
+    edge, enough = _EDGE, _SCORES_PER_DEVICE * devices
+
+    def edges() -> Shape:
+        rows = even_part(queries, edge)
+        return rows, even_part(keys, edge * edge // rows)
+
+    def is_too_large() -> bool:
+        size = math.prod((*lanes, *edges()))
+        return isinstance(size, int) and size > 2 * enough
+
+    if devices == 1 and is_too_large():  # To walk along a sharded axis would gather it.
+        room = enough / math.prod(edges())
+        for axis, length in reversed(list(enumerate(lanes))):
+            lanes[axis] = next(
+                (n for n in range(1, length) if n >= room and not length % n), length
+            )
+            room /= lanes[axis]
+    while is_too_large() and edge > _LEAST_EDGE:
+        edge //= 2
+    return *lanes, *edges()
 
 
 def even_part(length: int, most: int) -> int:
@@ -68,39 +93,32 @@ class Tile(NamedTuple):
             return None
         return self.positions(axis) >= cast(self.numbers[axis], np.int32) * self.sizes[axis]
 
-    def _window(self, x: Array, along: int | None) -> tuple[list[Array | np.int32], list[int]]:
-        axes: list[int | None] = list(range(x.ndim))
-        if along is not None:
-            axes = [*axes[:-4], along, *axes[-4:-2], None]
+    def _window(self, x: Array, layout: Layout) -> tuple[list[Array | np.int32], list[int]]:
         cuts = [
             (np.int32(0), n) if i is None or n == 1 else (self._start(i), self.sizes[i])
-            for i, n in zip(axes, x.shape, strict=True)
+            for i, n in zip([*range(x.ndim - 4), *layout], x.shape, strict=True)
         ]
         return [start for start, _ in cuts], [size for _, size in cuts]
 
-    def take(self, x: Array, along: int | None = None) -> Array:
-        """Takes this tile's part of an array that broadcasts to the scores.
-
-        With `along`, `x` is laid out like the queries (-2) or the keys (-1). Its part then has the
-        lanes first, like the scores.
-        """
-        starts, sizes = self._window(x, along)
+    def take(self, x: Array, layout: Layout = SCORES) -> Array:
+        """Takes this tile's part of `x`, with the lanes first. A key is then a column."""
+        starts, sizes = self._window(x, layout)
         if tuple(sizes) != x.shape:
             x = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
-        return x if along is None else jnp.moveaxis(x, -4, -2)
+        return jnp.moveaxis(x, -4, layout[0] or 0)
 
-    def put(self, whole: Array, part: Array, along: int | None = None) -> Array:
+    def put(self, whole: Array, part: Array, layout: Layout = SCORES) -> Array:
         """Undoes `take`."""
-        part = part if along is None else jnp.moveaxis(part, -2, -4)
+        part = jnp.moveaxis(part, layout[0] or 0, -4)
         if part.shape == whole.shape:
             return part
-        starts, _ = self._window(whole, along)
+        starts, _ = self._window(whole, layout)
         return lax.dynamic_update_slice(whole, part, starts, allow_negative_indices=False)
 
-    def add(self, whole: Array, part: Array, along: int | None = None) -> Array:
+    def add(self, whole: Array, part: Array, layout: Layout = SCORES) -> Array:
         """Adds `part` to its place in `whole`, summed over the axes where that has size 1."""
-        before = self.take(whole, along)
-        return self.put(whole, before + summed_like(part, before), along)
+        before = self.take(whole, layout)
+        return self.put(whole, before + summed_like(part, before), layout)
 
 
 class Walk:
@@ -110,6 +128,12 @@ class Walk:
         shape = operands.inputs.scores_shape
         self._first = Tile(shape, sizes, (0,) * len(shape))
         self._counts = self._first.counts
+        # Keys that several rows read are turned into columns once, and not in each tile.
+        self.key_layout = KEY_COLUMNS if self._counts[-2] > 1 else KEYS
+        self.keys_and_values = [
+            jnp.moveaxis(x, -4, -1) if self.key_layout == KEY_COLUMNS else x
+            for x in operands.inputs[1:3]
+        ]
         self._visible = None
         if self._counts[-1] > 1 and jax.tree.leaves((operands.rules, operands.inputs.bias)):
             self._visible = self._find_visible(operands.rules, operands.inputs.bias)

@@ -1,6 +1,7 @@
-"""The switch `plain`, and JAX's settings, carried from a call to rules that JAX traces later."""
+"""Our switches, and JAX's settings, carried from a call to rules that JAX traces later."""
 
 import contextlib
+import os
 from collections.abc import Callable, Hashable, Iterator
 from typing import ParamSpec, TypeVar
 
@@ -20,6 +21,16 @@ _SETTERS: dict[str, Function] = {
     "jax_threefry_partitionable": jax.threefry_partitionable,
 }
 plain_mode = jax.make_user_context(False)  # JAX keeps a trace for each of its values.
+assumed_platform = jax.make_user_context(None)  # For whoever compiles for a device that is absent.
+USES_VARIANTS = os.environ.get("JAXOPS_VARIANTS") != "0"
+
+
+def likely_platform() -> str:
+    """Returns "cpu", "gpu" or "tpu", for a choice that cannot wait until lowering.
+
+    The program may yet run elsewhere, so only its speed and memory may depend on this.
+    """
+    return assumed_platform.value or jax.default_backend()
 
 
 def is_plain() -> bool:

@@ -61,12 +61,17 @@ def visible_devices(*arrays: Array) -> int | None:
     return None if _mesh_of(*arrays) is None else math.prod(automatic_axis_sizes(*arrays))
 
 
+def likely_devices(*arrays: Array) -> int:
+    """Returns `visible_devices`. Without a mesh, `jit` may yet be told to use every device."""
+    return visible_devices(*arrays) or jax.device_count()
+
+
 def explicit_shards(x: Array) -> Shape | None:
     """Returns into how many parts each axis of `x` is split, if its type tells."""
     sharding = jax.typeof(x).sharding
     if not sharding.mesh.explicit_axes or sharding.mesh.auto_axes:
         return None
-    names = map(jax.tree.leaves, sharding.spec.update(reduced=frozenset()))
+    names = map(jax.tree.leaves, explicit_names(x))
     return tuple(math.prod(sharding.mesh.shape[name] for name in each) for each in names)
 
 

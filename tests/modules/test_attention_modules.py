@@ -14,6 +14,7 @@ import jaxops.linen
 import jaxops.nnx
 from tests.compiling import quick_jit
 from tests.contract.rows import assert_close, case
+from tests.platforms import variants_of
 
 X, MEMORY = (np.float32(np.random.default_rng(n).normal(size=(2, n, 8))) for n in (5, 7))
 KEY = jax.random.key(0)
@@ -136,3 +137,21 @@ def test_linens_cache_is_flaxs():
         return results, variables
 
     assert_close(decoded(jaxops.linen), decoded(flax.linen), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("platform", "batch", "dtype", "is_ours"),
+    [
+        ("cpu", 1, "bfloat16", True),
+        ("tpu", 16, "bfloat16", False),
+        ("tpu", 17, "bfloat16", True),
+        ("gpu", 8, "float32", False),
+        ("gpu", 9, "float32", True),
+    ],
+)
+def test_an_accelerator_keeps_stocks_code_while_its_scores_fit(platform, batch, dtype, is_ours):
+    """Each of 4 devices may hold 2 GiB of them."""
+    x = jax.ShapeDtypeStruct((batch, 4096, 16, 4), dtype)
+    with variants_of(platform):
+        program = jax.make_jaxpr(lambda x: jaxops.linen.dot_product_attention(x, x, x))(x)
+    assert ("jaxops_opaque" in str(program)) == is_ours

@@ -91,7 +91,7 @@ def test_random_options_in_an_accelerators_tiles(seed):
 def tiny_tiles(rows, columns, splits_lanes):
     """Runs an accelerator's passes in such tiles, so that a small call crosses many edges."""
 
-    def suggest(shape):
+    def suggest(shape, devices):
         lanes = [1] * len(shape[:-2]) if splits_lanes else shape[:-2]
         return *lanes, min(rows, shape[-2]), min(columns, shape[-1])
 

@@ -1,8 +1,14 @@
 """The code around cuDNN's attention, on a CPU, with a double in the kernel's place."""
 
 import functools
+import itertools
 import logging
+import math
+import os
+import subprocess
+import sys
 
+import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,55 +16,28 @@ import pytest
 from jax import export
 
 import jaxops
-from jaxops._attention import cudnn, kernels
+import jaxops.linen
+from jaxops._attention.cudnn import check, choice
+from jaxops._base.settings import assumed_platform
 from tests.compiling import quick_jit
+from tests.contract.rows import case
 from tests.operators.attention_reference import FLOATS, errors, in_float64, normal, with_gradients
+from tests.operators.cudnn_double import double
 from tests.platforms import VARIANTS, cpu_only, cpu_variants
 
 pytestmark = cpu_only
 LENGTH = 12
-
-
-def double(query, key, value, mask, call):
-    """Like cuDNN, it hides keys by a finite bias, and saves its result and a float32 logsumexp."""
-    assert {query.ndim, key.ndim, value.ndim, 4 if mask is None else mask.ndim} == {4}
-    assert mask is None or mask.shape[0] in (1, len(query))
-    assert mask is None or mask.shape[2:] == (query.shape[1], key.shape[1])
-
-    def repeated(x):
-        return jnp.repeat(jnp.float32(x), query.shape[2] // x.shape[2], 2)
-
-    def scores(q, k, mask):
-        z = call.scale * jnp.einsum("btnh,bsnh->bnts", jnp.float32(q), repeated(k))
-        z = z if mask is None else z + jnp.where(mask, 0, -(2.0**41))
-        return jnp.where(jnp.tri(*z.shape[2:], dtype=bool), z, -jnp.inf) if call.is_causal else z
-
-    def mix(p, v):
-        return jnp.einsum("bnts,bsnh->btnh", p, repeated(v))
-
-    def forward(q, k, v, mask):
-        logsumexp = jax.nn.logsumexp(z := scores(q, k, mask), -1)
-        y = mix(jnp.exp(z - logsumexp[..., None]), v).astype(q.dtype)
-        return y, (q, k, v, mask, logsumexp, y)
-
-    def backward(saved, g):
-        q, k, v, mask, logsumexp, y = saved
-        z, pull_scores = jax.vjp(lambda q, k: scores(q, k, mask), q, k)
-        p, g = jnp.exp(z - logsumexp[..., None]), jnp.float32(g)
-        d_p, d_v = jax.vjp(mix, p, v)[1](g)
-        return *pull_scores(p * (d_p - jnp.einsum("btnh,btnh->bnt", g, y)[..., None])), d_v, None
-
-    attend = jax.custom_vjp(lambda *operands: forward(*operands)[0])
-    attend.defvjp(forward, backward)
-    return attend(query, key, value, mask)
+DROPOUT = {"dropout_rate": 0.3, "broadcast_dropout": True}
+KEY = {"dropout_key": jax.random.key(0)}
 
 
 @pytest.fixture
 def on_double(monkeypatch, caplog):
-    """The CPU passes for a CUDA device. It yields a function that tells whether the kernel ran."""
-    monkeypatch.setattr(kernels, "fused_attention", double)
-    monkeypatch.setattr(cudnn, "_cuda_device", lambda: jax.devices()[0])
-    monkeypatch.setattr(cudnn, "_ANSWER", "cudnn")
+    """The CPU passes for an H100. It yields a function that counts the passes on the kernel."""
+    monkeypatch.setattr(jax.nn, "dot_product_attention", double)
+    monkeypatch.setattr(choice, "_cuda_device", lambda: jax.devices()[0])
+    monkeypatch.setattr(choice, "_capability", lambda _: 9.0)
+    monkeypatch.setattr(choice, "_ANSWER", "cudnn")
     caplog.set_level(logging.DEBUG, "jaxops")
 
     def kernel_or_cpu(name, *arrays, method, **options):
@@ -66,24 +45,29 @@ def on_double(monkeypatch, caplog):
 
     names = ("attention_forward", "attention_backward")
     with cpu_variants({name: functools.partial(kernel_or_cpu, name) for name in names}):
-        yield lambda: "runs on cuDNN" in caplog.text
-    cudnn._passes_check.cache_clear()
+        yield lambda: sum(f"{name} runs on cuDNN" in caplog.text for name in names)
+    check.passes_check.cache_clear()
+    choice._warn_of_several_hosts.cache_clear()
     jax.clear_caches()
 
 
-def arrays_of(batch=(2,), key_heads=2, width=8):
-    rng = np.random.default_rng(0)
-    shapes = [(*batch, LENGTH, heads, width) for heads in (4, key_heads, key_heads)]
-    return {
-        name: normal(rng, *shape).astype(jnp.bfloat16)
-        for name, shape in zip(FLOATS, shapes, strict=False)
-    }
+def half(*shape, seed=2):
+    return normal(np.random.default_rng(seed), *shape).astype(jnp.bfloat16)
+
+
+def arrays_of(batch=(2,), key_heads=2, width=8, queries=LENGTH, keys=None, heads=4):
+    shapes = [(queries, heads), *[(keys or queries, key_heads)] * 2]
+    return {FLOATS[i]: half(*batch, *shape, width, seed=i) for i, shape in enumerate(shapes)}
 
 
 def some_mask(*shape):
     mask = np.random.default_rng(1).random(shape) < 0.6
     mask[..., 0] = False  # With `is_causal`, the first query then sees nothing.
     return mask
+
+
+def some_bias(*shape, hidden=-np.inf):
+    return np.where(some_mask(*shape), half(*shape), hidden).astype(jnp.bfloat16)
 
 
 def gradients_of(**static):
@@ -96,23 +80,135 @@ def assert_right(found, arrays, **static):
     assert np.max(list(errors(found, in_float64(arrays, static)))) < 2**-6
 
 
+CAUSAL, WINDOW = {"is_causal": True}, {"local_window_size": (2, 0)}
+LENGTHS = {"query_seq_lengths": np.int32([9, 0]), "key_value_seq_lengths": np.int32([4, 7])}
 CALLS = {
-    "causal and masked": ({"mask": some_mask(2, 1, LENGTH, LENGTH)}, {"is_causal": True}),
-    "causal": ({}, {"is_causal": True}),
+    "causal and masked": ({"mask": some_mask(2, 1, LENGTH, LENGTH)}, CAUSAL),
+    "odd": (arrays_of(queries=7, keys=9), {}),
+    "a window and lengths": (LENGTHS, WINDOW),
+    "a bias": (arrays_of(queries=9) | {"bias": some_bias(4, 9, 9)}, CAUSAL),
+    "odd with dropout": (arrays_of(queries=9) | KEY | LENGTHS, DROPOUT | CAUSAL),
+    "an offset": ({"query_offset": np.int32([-3, 2])}, CAUSAL),
+    "causal": ({}, CAUSAL),
+    "odd queries": (arrays_of(queries=7, keys=8), {}),
+    "odd and causal": (arrays_of(queries=9), CAUSAL),
+    "odd and masked": (arrays_of(queries=4, keys=9) | {"mask": some_mask(9)}, {}),
     "a mask per head": ({"mask": some_mask(4, 1, LENGTH)}, {}),
-    "an offset": ({"query_offset": np.int32([-3, 2])}, {"is_causal": True}),
-    "a window": ({"segment_ids": np.arange(LENGTH) // 5}, {"local_window_size": (2, 0)}),
+    "a window and segments": ({"segment_ids": np.arange(LENGTH) // 5}, WINDOW),
+    "a window to both sides": ({}, {"local_window_size": (2, 1)}),
+    "lengths of the queries": ({"query_seq_lengths": 5}, {}),
     "more batch axes": (arrays_of((3, 2)) | {"mask": some_mask(3, 1, 1, 1, LENGTH)}, {}),
-    "no batch axis": (arrays_of(()), {"scale": 0.1}),
-    "fewer queries": ({"query": arrays_of()["query"][:, :6]}, {"is_causal": True}),
+    "no batch axis": (arrays_of(()) | {"key_value_seq_lengths": 5}, {"scale": 0.1}),
+    "fewer queries": (arrays_of(queries=6, keys=LENGTH), CAUSAL | WINDOW),
+    "heads of 256": (arrays_of(key_heads=1, width=256), WINDOW),
+    "a bias on the keys": ({"bias": half(4, 1, LENGTH), "mask": some_mask(2, 1, 1, LENGTH)}, {}),
+    "a bias and lengths": ({"bias": half(LENGTH, LENGTH)} | LENGTHS, WINDOW),
+    "a bias that is a mask": ({"bias": some_bias(2, 1, LENGTH, LENGTH, hidden=-1e6)}, CAUSAL),
+    "dropout": (KEY, DROPOUT),
+    "dropout with a bias": (KEY | {"bias": some_bias(4, LENGTH, LENGTH)}, DROPOUT | WINDOW),
+    "dropout of another generator": ({"dropout_key": jax.random.key(0, impl="rbg")}, DROPOUT),
+    "float16": (
+        jax.tree.map(np.float16, arrays_of() | {"bias": some_bias(LENGTH, LENGTH)}) | KEY,
+        DROPOUT,
+    ),
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", [case(name, always=i < 6) for i, name in enumerate(CALLS)])
 def test_the_kernel_gets_every_rule(name, on_double):
     arrays, static = arrays_of() | CALLS[name][0], CALLS[name][1]
     assert_right(quick_jit(gradients_of(**static))(arrays), arrays, **static)
-    assert on_double()
+    assert on_double() == 2
+
+
+def recording(calls):
+    """Returns the double, which notes all that it is given but the sizes."""
+
+    def kernel(query, key, value, bias, mask, **options):
+        dense = [None if x is None else tuple(n > 1 for n in x.shape[:2]) for x in (bias, mask)]
+        flags = (options[name] is not None for name in ("query_seq_lengths", "local_window_size"))
+        grouped = key.shape[2] < query.shape[2]
+        calls.add((*dense, *flags, options["is_causal"], grouped, query.shape[3], query.dtype))
+        return double(query, key, value, bias, mask, **options)
+
+    return kernel
+
+
+@pytest.mark.parametrize("name", [case(name, always=name == "odd") for name in CALLS])
+def test_the_check_gives_the_kernel_what_the_call_does(name, on_double, monkeypatch):
+    arrays, static = arrays_of() | CALLS[name][0], CALLS[name][1]
+    of_call, of_check, fault_of = set(), set(), check._fault_of
+
+    def recorded_check(*kind_and_device):
+        with monkeypatch.context() as patch:
+            patch.setattr(jax.nn, "dot_product_attention", recording(of_check))
+            return fault_of(*kind_and_device)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", recording(of_call))
+    monkeypatch.setattr(check, "_fault_of", recorded_check)
+    monkeypatch.setattr(choice, "_ANSWER", None)
+    jax.jit(gradients_of(**static)).lower(arrays)
+    assert on_double() == 2
+    assert of_call <= of_check
+
+
+def test_a_window_and_lengths_build_no_mask(on_double, monkeypatch):
+    monkeypatch.setattr(jax.nn, "dot_product_attention", recording(calls := set()))
+    jax.jit(gradients_of(**WINDOW)).lower(arrays_of(queries=9) | LENGTHS)
+    assert [call[:5] for call in calls] == [(None, None, True, True, True)]
+
+
+def test_the_lowest_bias_everywhere_hides_nothing(on_double):
+    query, key, value = arrays_of(key_heads=4).values()
+    bias = np.full((), jnp.finfo(jnp.bfloat16).min)
+    attend = functools.partial(jaxops.dot_product_attention, query, key, bias=bias)
+    y, pull = quick_jit(functools.partial(jax.vjp, attend))(value)
+    mean = np.broadcast_to(np.float32(value).mean(1, keepdims=True), y.shape)
+    np.testing.assert_allclose(np.float32(y), mean, 2**-7)
+    np.testing.assert_allclose(np.float32(pull(jnp.ones_like(y))[0]), 1, 2**-7)
+    assert on_double() == 2
+
+
+@pytest.mark.parametrize("is_mapped", [False, case(True, always=False)])
+def test_our_backward_pass_serves_a_bias_whose_gradient_the_kernel_lacks(
+    is_mapped, on_double, monkeypatch
+):
+    def kernel(query, key, value, bias, mask, **options):
+        """Like that of JAX 0.7, it gives a gradient only to a bias that the batch shares."""
+        refused = jax.custom_jvp(lambda bias: bias)
+        refused.defjvp(raising)
+        return double(query, key, value, refused(bias) if len(bias) > 1 else bias, mask, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
+    arrays = arrays_of() | {"bias": some_bias(*[2] * (not is_mapped), 4, LENGTH, LENGTH)}
+
+    def run(arrays, **static):
+        if not is_mapped:
+            return gradients_of(**static)(arrays)
+        mapped = jax.vmap(lambda q: gradients_of(**static)(arrays | {"query": q}))
+        return jax.tree.map(lambda x: x[1], mapped(jnp.stack([arrays["query"]] * 2)))
+
+    assert_right(quick_jit(run)(arrays), arrays)
+    assert on_double() == 1
+    with pytest.raises(ValueError, match="gradient of `bias`"):
+        jax.jit(functools.partial(run, implementation="cudnn")).lower(arrays)
+
+
+@pytest.mark.parametrize("has_bias", [False, case(True, always=False)])
+def test_linens_dropout_and_its_queries_without_a_key(has_bias, on_double):
+    exists = np.arange(9) < np.array([[9], [5]])
+    options = {"dropout_rng": jax.random.key(0), "dropout_rate": 0.3}
+    options["mask"] = flax.linen.make_attention_mask(exists, exists)
+    arrays = arrays_of(key_heads=4, queries=9) | ({"bias": half(4, 9, 9)} if has_bias else {})
+
+    def run(nn, arrays):
+        attend = functools.partial(nn.dot_product_attention, **options)
+        return quick_jit(functools.partial(with_gradients, attend))(arrays)
+
+    with assumed_platform("gpu"):
+        found = run(jaxops.linen, arrays)
+    assert np.max(list(errors(found, run(flax.linen, jax.tree.map(np.float32, arrays))))) < 2**-6
+    assert on_double() == 2
 
 
 def test_nan_beyond_the_lengths(on_double):
@@ -155,6 +251,74 @@ def test_a_mesh_with_a_whole_mask(kind, spec, on_double):
     assert on_double()
 
 
+def layouts():
+    """Batch, heads and key heads, on meshes that divide them and that do not."""
+    meshes = [((4,), jax.P(None, None, "a")), ((2, 2), jax.P("b", None, "a")), ((3,), jax.P("a"))]
+    meshes += [((2, 2), jax.P(None, None, ("b", "a"))), ((2, 2), jax.P("a", "b"))]
+    sizes = [(2, 8, 2), (1, 4, 1), (6, 6, 3), (3, 6, 6), (2, 12, 3)]
+    for i, (mesh, its) in enumerate(itertools.product(meshes, sizes)):
+        yield case(*mesh, *its, always=i == 0)
+
+
+@pytest.mark.parametrize(("shape", "spec", "batch", "heads", "key_heads"), list(layouts()), ids=str)
+def test_every_layout_on_a_mesh(shape, spec, batch, heads, key_heads, on_double):
+    devices = np.reshape(jax.devices()[: math.prod(shape)], shape)
+    mesh = jax.sharding.Mesh(devices, ("a", "b")[: len(shape)])
+    arrays = arrays_of((batch,), key_heads, heads=heads) | {"bias": half(heads, LENGTH, LENGTH)}
+    if batch > 2:
+        arrays["key_value_seq_lengths"] = np.int32(np.arange(batch) + 5)
+
+    def attend(query, **others):
+        query = jax.lax.with_sharding_constraint(query, jax.NamedSharding(mesh, spec))
+        return jaxops.dot_product_attention(query, **others, is_causal=True)
+
+    whole = jax.device_put(arrays, jax.NamedSharding(mesh, jax.P()))
+    assert_right(quick_jit(functools.partial(with_gradients, attend))(whole), arrays, **CAUSAL)
+    assert on_double() == 2
+
+
+def on_all_devices(arrays):
+    return jax.device_put(
+        arrays, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "a"), jax.P("a"))
+    )
+
+
+@pytest.mark.whole_contract
+def test_a_mesh_without_shardy(on_double):
+    if not hasattr(jax.config, "jax_use_shardy_partitioner"):
+        pytest.skip("this JAX has no other partitioner")
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        found = quick_jit(gradients_of())(on_all_devices(arrays_of((4,))))
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
+    assert_right(found, arrays_of((4,)))
+    assert on_double() == 2
+
+
+@pytest.mark.whole_contract
+@pytest.mark.parametrize("devices", [1, 4])
+def test_the_persistent_cache_serves_another_process(devices, tmp_path):
+    """On several devices that takes the setting which the manual gives."""
+    program = f"""
+import jax
+jax.config.update("jax_num_cpu_devices", {devices})
+from tests.operators import test_cudnn as t
+from tests.platforms import variants_of
+jax.nn.dot_product_attention, t.choice._ANSWER = t.double, "cudnn"
+with variants_of("gpu"):
+    jax.jit(t.gradients_of()).lower(t.on_all_devices(t.arrays_of((4,)))).compile()
+"""
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY": str(devices > 1),
+    }
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", program], env=os.environ | settings, check=True)
+    assert len(list(tmp_path.glob("*with_gradients*cache"))) == 1
+
+
 @pytest.mark.whole_contract
 def test_other_derivatives_and_exports_take_ours(on_double):
     query, key, value = arrays_of().values()
@@ -169,12 +333,12 @@ def test_other_derivatives_and_exports_take_ours(on_double):
     np.testing.assert_allclose(tangent(), tangent(implementation="xla"), atol=2**-5)
 
 
-def raising(*_):
+def raising(*_, **__):
     raise NotImplementedError("no such kernel")
 
 
-def ignoring_the_mask(query, key, value, mask, call):
-    return double(query, key, value, None, call)
+def ignoring_the_mask(query, key, value, bias, mask, **options):
+    return double(query, key, value, bias, None, **options)
 
 
 @pytest.mark.parametrize(
@@ -186,30 +350,37 @@ def ignoring_the_mask(query, key, value, mask, call):
     ],
 )
 def test_the_check_decides_and_warns_once(kernel, fault, on_double, monkeypatch, recwarn):
-    monkeypatch.setattr(kernels, "fused_attention", kernel)
-    monkeypatch.setattr(cudnn, "_ANSWER", None)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
+    monkeypatch.setattr(choice, "_ANSWER", None)
     for batch in (1, 2):
         arrays = arrays_of((batch,)) | {"mask": some_mask(LENGTH)}
         found = quick_jit(gradients_of())(arrays)
     assert_right(found, arrays)
-    assert on_double() == (fault is None)
+    assert on_double() == 2 * (fault is None)
     assert [fault in str(warning.message) for warning in recwarn] == [True] * (fault is not None)
 
 
-@pytest.mark.parametrize("is_sound", [True, False])
-def test_the_check_tries_the_calls_own_kind(is_sound, on_double, monkeypatch, recwarn):
-    """This kernel is 5% off, and only for a causal call with grouped heads and a mask per head."""
+def test_the_check_notices_five_percent(on_double, monkeypatch):
+    def kernel(query, key, value, *others, **options):
+        return double(query, key, 1.05 * value, *others, **options)
 
-    def kernel(query, key, value, mask, call):
-        is_special = call.is_causal and key.shape[2] < query.shape[2] and mask.shape[1] > 1
-        factor = 1.05 if is_special and not is_sound else 1
-        return double(query, key, factor * value, mask, call)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
+    monkeypatch.setattr(choice, "_ANSWER", None)
+    with pytest.warns(RuntimeWarning, match="wrong numbers"):
+        jax.jit(jaxops.dot_product_attention).lower(**arrays_of())
+    assert not on_double()
 
-    monkeypatch.setattr(kernels, "fused_attention", kernel)
-    monkeypatch.setattr(cudnn, "_ANSWER", None)
-    attend = functools.partial(jaxops.dot_product_attention, is_causal=True)
-    jax.jit(attend).lower(**arrays_of(), mask=some_mask(4, 1, LENGTH))
-    assert (on_double(), len(recwarn)) == (is_sound, not is_sound)
+
+@pytest.mark.parametrize(
+    ("capability", "width", "is_taken"), [(7.5, 8, False), (8.0, 128, True), (8.9, 136, False)]
+)
+def test_a_gpu_that_is_too_old_gets_no_warning(
+    capability, width, is_taken, on_double, monkeypatch, recwarn
+):
+    monkeypatch.setattr(choice, "_capability", lambda _: capability)
+    monkeypatch.setattr(choice, "_ANSWER", "cudnn" if is_taken else None)
+    jax.jit(jaxops.dot_product_attention).lower(**arrays_of(width=width))
+    assert (on_double(), len(recwarn)) == (is_taken, 0)
 
 
 @pytest.mark.parametrize(
@@ -220,8 +391,8 @@ def test_the_environment_answers_for_the_default(
     answer, implementation, is_taken, on_double, monkeypatch
 ):
     monkeypatch.setenv("JAXOPS_ATTENTION", answer)
-    monkeypatch.setattr(cudnn, "_ANSWER", cudnn._answer_of_environment())
-    monkeypatch.setattr(cudnn, "_cuda_device", lambda: None)
+    monkeypatch.setattr(choice, "_ANSWER", choice._answer_of_environment())
+    monkeypatch.setattr(choice, "_cuda_device", lambda: None)
     attend = functools.partial(jaxops.dot_product_attention, implementation=implementation)
     jax.jit(attend).lower(**arrays_of())
     assert on_double() == is_taken
@@ -234,32 +405,36 @@ def test_the_environment_answers_for_the_default(
         (2, 4098, 8, "keys", False),
         (2, 4098, 8, "dense", True),
         (3, 4099, 8, None, True),
-        (2, 3, 8, "keys", False),
+        (2, 3, 8, "keys", True),
         (1, 2, 8, None, False),
-        (2, 2, 136, None, False),
+        (2, 2, 264, None, False),
+        (2, 4096, 8, "dropout", True),
+        (2, 4097, 8, "dropout", False),
     ],
 )
 def test_the_sizes_that_the_default_gives_the_kernel(
     queries, keys, width, mask, is_taken, on_double
 ):
     query, key = (jax.ShapeDtypeStruct((n, 1, width), jnp.bfloat16) for n in (queries, keys))
-    mask = mask and np.ones((queries if mask == "dense" else 1, keys), bool)
-    jax.jit(jaxops.dot_product_attention).lower(query, key, key, mask=mask)
+    options = {"mask": mask and np.ones((queries if mask == "dense" else 1, keys), bool)}
+    options = KEY | DROPOUT if mask == "dropout" else options
+    jax.jit(functools.partial(jaxops.dot_product_attention, **options)).lower(query, key, key)
     assert on_double() == is_taken
 
 
 def test_a_kernel_that_cannot_be_traced_is_passed_over(on_double, monkeypatch):
-    monkeypatch.setattr(kernels, "fused_attention", raising)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", raising)
     jax.jit(jaxops.dot_product_attention).lower(**arrays_of())
     assert not on_double()
 
 
-def test_several_hosts_need_the_environments_word(on_double, monkeypatch, caplog):
-    monkeypatch.setattr(cudnn, "_ANSWER", None)
+def test_several_hosts_need_the_environments_word(on_double, monkeypatch, recwarn):
+    monkeypatch.setattr(choice, "_ANSWER", None)
     monkeypatch.setattr(jax, "process_count", lambda: 2)
-    jax.jit(jaxops.dot_product_attention).lower(**arrays_of())
+    for batch in (1, 2):
+        jax.jit(jaxops.dot_product_attention).lower(**arrays_of((batch,)))
     assert not on_double()
-    assert "several hosts" in caplog.text
+    assert ["several hosts" in str(warning.message) for warning in recwarn] == [True]
 
 
 @pytest.mark.parametrize(
@@ -274,7 +449,7 @@ def test_several_hosts_need_the_environments_word(on_double, monkeypatch, caplog
         {"sinks": np.zeros(4)},
         {"dropout_rate": 1.0},
         {"return_logsumexp": True},
-        {"mask": True, "query": arrays_of()["query"][:, :5]},
+        {"query": arrays_of()["query"][:, :1]},
         {"implementation": "cudnn"},  # This is no CUDA device.
     ],
     ids=lambda obstacle: next(iter(obstacle)),

@@ -125,17 +125,6 @@ def test_attention_without_a_batch_axis_averages_each_groups_values():
     assert_allclose(ours, stock, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "keys", "is_ours"),
-    [("float32", 8, True), ("bfloat16", 2048, False), ("bfloat16", 2049, True)],
-)
-def test_short_attention_in_half_precision_stays_stocks(dtype, keys, is_ours):
-    x = jax.ShapeDtypeStruct((keys, 1, 4), dtype)  # cuDNN does not take this width.
-    assert (
-        "jaxops_opaque" in str(jax.make_jaxpr(jaxops.nn.dot_product_attention)(x, x, x))
-    ) == is_ours
-
-
 def test_attentions_residual_is_stocks():
     if "return_residual" not in inspect.signature(jax.nn.dot_product_attention).parameters:
         pytest.skip("this JAX has none")

@@ -14,7 +14,7 @@ from jaxops._base.arrays import bits_of, cast
 from jaxops._base.checks import is_floating
 from jaxops._base.chunks import Chunk, put_part, take_part, walk_chunks
 from jaxops._base.opaque import Dims, batched_by
-from jaxops._base.sharding import visible_devices
+from jaxops._base.sharding import likely_devices
 from jaxops._base.types import Axes, Function
 from jaxops._heads.backward import sweep_classes
 from jaxops._heads.forward import sweep_tokens
@@ -71,7 +71,7 @@ def _add_outer_products(total: Array, x: Array, d_logits: Array, **options: Any)
     transposed, hidden = options["transposed"], x.shape[-1]
     if not all(isinstance(a.size, int) and a.size for a in (total, x)):
         return add_outer_products.plain(total, x, d_logits, **options)
-    shards = math.gcd(d_logits.shape[-1], visible_devices(total) or jax.device_count())
+    shards = math.gcd(d_logits.shape[-1], likely_devices(total))
     columns = (shards, -1) if shards > 1 else (-1,)
     d_logits = d_logits.reshape(*d_logits.shape[:-1], *columns)
     x = lax.optimization_barrier(jnp.moveaxis(x, -1, 0))  # Folded in, it slows the product.

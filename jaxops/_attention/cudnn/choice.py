@@ -1,0 +1,94 @@
+"""Decides whether a call takes the kernel."""
+
+import functools
+import os
+import warnings
+
+import jax
+
+from jaxops._attention.arguments import Statics
+from jaxops._attention.cudnn import passes
+from jaxops._attention.cudnn.calls import CAPABILITIES, Kind, call_for, refusal
+from jaxops._attention.cudnn.check import both_passes, passes_check
+from jaxops._attention.operands import CudnnCall, Operands
+from jaxops._base.checks import check_option
+from jaxops._base.compiling import logger
+from jaxops._base.settings import USES_VARIANTS
+
+
+def _answer_of_environment() -> str | None:
+    if (answer := os.environ.get("JAXOPS_ATTENTION") or None) is not None:
+        check_option("JAXOPS_ATTENTION", answer, ("xla", "cudnn"))
+    return answer
+
+
+_ANSWER = _answer_of_environment()
+
+
+def choose(operands: Operands, statics: Statics) -> CudnnCall | None:
+    """Returns the call to cuDNN that a CUDA device is to make, if any."""
+    if statics.implementation == "xla":
+        return None
+    call = call_for(operands, statics)
+    return _unless(refusal(operands, statics, call) or _obstacle(operands, call, False), call)
+
+
+def for_bias_gradient(operands: Operands, call: CudnnCall) -> CudnnCall | None:
+    """Returns `call` if the backward kernel can also give the gradient of the bias."""
+    obstacle = _obstacle(operands, call, True)
+    return _unless(obstacle and f"for the gradient of `bias`, {obstacle}", call)
+
+
+def _unless(obstacle: str | None, call: CudnnCall) -> CudnnCall | None:
+    if obstacle and call.is_required:
+        raise ValueError(f'`implementation` is "cudnn", but {obstacle}. Pass None or "xla".')
+    if obstacle:
+        logger.debug("Attention does not take cuDNN, because %s.", obstacle)
+    return None if obstacle else call
+
+
+def _obstacle(operands: Operands, call: CudnnCall, bias_gradient: bool) -> str | None:
+    """Returns what in this process stands in the way of a call that the kernel takes."""
+    device, query = _cuda_device(), operands.inputs.query
+    least = min(n for width, n in CAPABILITIES.items() if query.shape[-1] <= width)
+    if device is not None and _capability(device) < least:
+        return f"the width of `query` needs a GPU of compute capability {least}"
+    if not call.is_required and (_ANSWER == "xla" or not USES_VARIANTS):
+        return "JAXOPS_ATTENTION or JAXOPS_VARIANTS turns it off"
+    is_trusted = call.is_required or _ANSWER == "cudnn"
+    if not is_trusted and device is None:
+        return "this process has no CUDA device"
+    if not is_trusted and jax.process_count() > 1:
+        return _warn_of_several_hosts()
+    error = None
+    try:
+        run = functools.partial(both_passes, passes, call, bias_gradient)
+        jax.eval_shape(run, operands, query)
+    except Exception as raised:  # Whatever JAX or cuDNN objects to, ours still serves.
+        error = f"tracing it raised {raised!r}"
+    # An older JAX gives only some shapes of bias a gradient, which is no fault to warn of.
+    if is_trusted or (error and bias_gradient):
+        return error
+    is_sound = passes_check(Kind.of(operands, call, bias_gradient), device)
+    return error if is_sound else "it failed its check on this device"
+
+
+@functools.cache
+def _warn_of_several_hosts() -> str:
+    reason = "several hosts must agree, and JAXOPS_ATTENTION does not say cudnn"
+    warnings.warn(
+        f"Attention does not take cuDNN, which is faster, because {reason}. Check one host with "
+        "`python -m benchmarks.device`, then set that variable to cudnn or xla on all.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return reason
+
+
+def _cuda_device() -> jax.Device | None:
+    device = jax.local_devices()[0]
+    return device if "cuda" in device.client.platform_version.lower() else None
+
+
+def _capability(device: jax.Device) -> float:
+    return float(device.compute_capability)

@@ -1,0 +1,194 @@
+"""Attention's two passes on the kernel: what must be rearranged before it, and mended after."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._attention.cudnn import kernel
+from jaxops._attention.cudnn.kernel import KernelInputs
+from jaxops._attention.operands import (
+    Attended,
+    CudnnCall,
+    Differentiable,
+    Method,
+    Operands,
+    Rules,
+    like_query,
+    numbers_along,
+)
+from jaxops._base.arrays import at_least, cast, only_where, row_peak
+from jaxops._base.trees import all_present
+from jaxops._base.types import Shape
+
+_ABOVE_ANY_SCORE = 2.0**30
+_LARGE_BIAS = 2.0**10
+
+
+class Rows(NamedTuple):
+    """What the kernel does not know about each query."""
+
+    sees: Array | None  # None if all see a key.
+    shift: Array | float  # It was subtracted from the bias.
+
+
+def rules_for_mask(operands: Operands, call: CudnnCall) -> Rules:
+    """Returns the rules that the kernel does not apply by itself."""
+    rules = operands.rules
+    if operands.dropout is None:
+        rules = rules._replace(query_exists=None, key_exists=None)
+    first = rules.first if call.window is None else None
+    return rules._replace(first=first, last=None if call.is_causal else rules.last)
+
+
+def _padded(x: Array, axis: int, fill: float = 0) -> Array:
+    """Makes a length even, because JAX refuses an odd one under a gradient."""
+    widths = [(0, n % 2 * (i == axis % x.ndim), 0) for i, n in enumerate(x.shape)]
+    return lax.pad(x, np.array(fill, x.dtype), widths) if x.shape[axis] % 2 else x
+
+
+def _dense(x: Array, scores: Shape) -> Array:
+    """Expands `x` as far as the kernel needs."""
+    parts = (slice(None, -4), slice(-4, -2))
+    lanes = (n for at in parts for n in (x.shape if math.prod(x.shape[at]) == 1 else scores)[at])
+    return jnp.broadcast_to(x, (*lanes, *scores[-2:]))
+
+
+def _hidden_bias(dtype: np.dtype) -> float:
+    """Returns the bias with which JAX hides a key. The kernel fails on a much lower one."""
+    return -(2.0**15) if dtype == np.float16 else -(2.0**41)
+
+
+def _lengths(operands: Operands) -> tuple[Array, Array]:
+    """Counts the queries and the keys that exist, in arrays of the scores' rank."""
+    rules, shape = operands.rules, operands.inputs.scores_shape
+    queries, keys = (
+        jnp.full((1,) * len(shape), shape[axis], np.int32)
+        if exists is None
+        else jnp.sum(exists, axis, np.int32, keepdims=True)
+        for exists, axis in ((rules.query_exists, -2), (rules.key_exists, -1))
+    )
+    return queries, keys
+
+
+def _rows_and_bias(operands: Operands, has_mask: bool) -> tuple[Rows, Array | None]:
+    """Finds which queries see a key. The bias takes in every rule, and is `-inf` where hidden."""
+    rules, bias = operands.rules, operands.inputs.bias
+    allowed = rules.allow(numbers_along(operands.inputs.scores_shape, -1))
+    if bias is not None:
+        bias = only_where(cast(bias, np.float32), allowed, -jnp.inf)
+        peak = row_peak(bias, (-1,))
+        sees = peak != -jnp.inf
+        # The kernel keeps one logsumexp, from which a large peak would round the sum away.
+        shift = jnp.where(sees & (jnp.abs(peak) > _LARGE_BIAS), peak, 0)
+        return Rows(sees, shift), bias - shift
+    if has_mask:
+        return Rows(jnp.any(jnp.asarray(allowed), -1, keepdims=True), 0), None
+    if rules.key_exists is None:
+        return Rows(rules.query_exists, 0), None
+    first = 0 if rules.first is None else jnp.maximum(rules.first, 0)
+    return Rows(all_present(rules.query_exists, first < _lengths(operands)[1]), 0), None
+
+
+def _with_dropout(inputs: KernelInputs, kept: Array, gain: Array) -> KernelInputs:
+    """Gives every key twice: with its value where it is kept, and with 0 where it is dropped.
+
+    Each key is then seen once, so the softmax is unchanged.
+    """
+    query, key, value, bias, mask, _ = inputs
+    key = jnp.concatenate([key, key], -4)
+    value = jnp.concatenate([value * gain, jnp.zeros_like(value * gain)], -4)
+    if bias is not None:
+        bias = jnp.concatenate([jnp.where(seen, bias, -jnp.inf) for seen in (kept, ~kept)], -1)
+        return KernelInputs(query, key, value, bias)
+    mask = jnp.concatenate([all_present(mask, seen) for seen in (kept, ~kept)], -1)
+    return KernelInputs(query, key, value, mask=mask)
+
+
+def arranged(operands: Operands, call: CudnnCall) -> tuple[KernelInputs, Rows]:
+    """Returns the kernel's inputs, with the floats in float32. They are linear in the operands."""
+    rules, dropout, shape = operands.rules, operands.dropout, operands.inputs.scores_shape
+    keys = numbers_along(shape, -1)
+    mask = rules_for_mask(operands, call).allow(keys)
+    rows, bias = _rows_and_bias(operands, mask is not None)
+    query, key, value = (cast(x, np.float32) for x in operands.without_padding().inputs[:3])
+    if bias is not None:  # A mask in the form of a bias may be so low that it absorbs the scores.
+        query = jnp.where(like_query(jnp.asarray(rows.shift)) < -_ABOVE_ANY_SCORE, 0, query)
+    inputs = KernelInputs(query, key, value, bias, mask if bias is None else None)
+    if dropout is not None:
+        kept = dropout(keys)
+        kept = jnp.broadcast_to(kept, (*kept.shape[:-2], *shape[-2:]))
+        inputs, shape = _with_dropout(inputs, kept, dropout.gain), (*shape[:-1], 2 * shape[-1])
+
+    def even(x: Array | None, fill: float) -> Array | None:
+        return None if x is None else _padded(_padded(_dense(x, shape), -2, fill), -1, fill)
+
+    hidden = _hidden_bias(call.dtype)
+    bias = even(None if inputs.bias is None else at_least(inputs.bias, hidden), hidden)
+    mask, lengths = even(inputs.mask, False), None
+    shows_padding = shape[-1] % 2 and bias is None and mask is None and not call.is_causal
+    if dropout is None and (
+        shows_padding or jax.tree.leaves((rules.query_exists, rules.key_exists))
+    ):
+        each = [jnp.broadcast_to(n[..., 0, 0, 0, 0], shape[:-4]) for n in _lengths(operands)]
+        lengths = jnp.maximum(jnp.stack(each, -1), 1)  # The kernel gives NaN for a length of 0.
+    query, key, value = (_padded(x, -4) for x in (inputs.query, inputs.key, inputs.value))
+    return KernelInputs(query, key, value, bias, mask, lengths), rows
+
+
+def _narrowed(inputs: KernelInputs, dtype: np.dtype) -> KernelInputs:
+    return jax.tree.map(lambda x: cast(x, dtype) if x.dtype == np.float32 else x, inputs)
+
+
+def forward(operands: Operands, method: Method) -> Attended:
+    call = method.cudnn
+    assert call is not None
+    inputs, (sees, shift) = arranged(operands, call)
+    result, logsumexp = kernel.forward(call, _narrowed(inputs, call.dtype))
+    queries = operands.inputs.scores_shape[-2]
+    result, logsumexp = result[..., :queries, :, :, :], logsumexp[..., :queries, :]
+    peak, total = logsumexp, jnp.ones_like(logsumexp)
+    if inputs.bias is not None:
+        peak = logsumexp + shift
+        total = jnp.exp(logsumexp - (peak - shift))
+    result = only_where(result, jax.tree.map(like_query, sees), 0)
+    return Attended(
+        cast(result, np.float32), only_where(peak, sees, -jnp.inf), only_where(total, sees, 0)
+    )
+
+
+def backward(
+    operands: Operands,
+    attended: Attended,
+    cotangents: tuple[Array, Array | None],
+    wanted: Differentiable,
+    method: Method,
+) -> Differentiable:
+    call, given = method.cudnn, operands.inputs
+    assert call is not None
+    names = ("query", "key", "value", "bias")[: 3 + bool(wanted.bias)]
+
+    def arrange(*floats: Array) -> tuple[Array | None, ...]:
+        inputs = given._replace(**dict(zip(names, floats, strict=True)))
+        return arranged(operands._replace(inputs=inputs), call)[0][: len(names)]
+
+    floats = (cast(getattr(given, name), np.float32) for name in names)
+    _, pull = jax.vjp(arrange, *floats)
+    inputs, rows = arranged(operands, call)
+    sees = None if rows.sees is None else attended.total != 0
+    g = only_where(cast(cotangents[0], call.dtype), jax.tree.map(like_query, sees), 0)
+    logsumexp = (attended.peak - rows.shift) + jnp.log(attended.total)
+    gradients = kernel.backward(
+        call,
+        _narrowed(inputs, call.dtype),
+        _padded(cast(attended.result, call.dtype), -4),
+        _padded(only_where(logsumexp, sees, _ABOVE_ANY_SCORE), -2, _ABOVE_ANY_SCORE),
+        _padded(g, -4),
+        len(names),
+    )
+    found = zip(names, pull(tuple(gradients)), strict=True)
+    nothing = Differentiable(None, None, None, None)
+    return nothing._replace(**{name: d for name, d in found if getattr(wanted, name)})
