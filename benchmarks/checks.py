@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import jaxops
 from benchmarks import attention
 from benchmarks.work import Work
 from catalog import samples
@@ -50,26 +51,45 @@ def _against_definition(op, mesh=None):
     return _relative_error((y, probe.slopes_from(gradients)), expected, floor=1.0)
 
 
-def _against_stock(op, shape):
-    """A large bfloat16 call, against stock JAX in float32 on the host."""
-    return _error_of(Work.of(op.peers, [op], "", shape, "bfloat16"))
-
-
-def _attention_against_stock(sizes, rule, mesh):
-    """On a GPU this is cuDNN. On a mesh the batch is split, and the mask is not."""
-    return _error_of(attention.under_rule(sizes, rule, "bfloat16"), mesh)
-
-
-def _error_of(work, mesh=None):
+def _against_stock(work, mesh=None):
+    """A call in half precision, against stock JAX in float32. On a mesh, the batch is split."""
     (ours,) = work.ours.values()
     arguments = jax.device_get(samples.drawn(work.arguments()))
-    wide = jax.tree.map(lambda a: np.float32(a) if a.dtype == jnp.bfloat16 else a, arguments)
-    with jax.default_device(jax.devices("cpu")[0]):
+    wide = jax.tree.map(lambda a: np.float32(a) if a.dtype.itemsize == 2 else a, arguments)
+    with jax.default_matmul_precision("highest"):
         expected = jax.jit(work.program(work.stock))(*wide)
     if mesh is not None:
-        inputs = jax.device_put(arguments[0], NamedSharding(mesh, PartitionSpec("batch")))
+        split = NamedSharding(mesh, PartitionSpec("batch"))
+        inputs = [*jax.device_put(arguments[0][:3], split), *arguments[0][3:]]
         arguments = inputs, *arguments[1:]
     return _relative_error(jax.jit(work.program(ours))(*arguments), expected)
+
+
+def compute_capability():
+    """That of a CUDA device, or 0."""
+    device = jax.devices()[0]
+    return float(device.compute_capability) if "cuda" in device.client.platform_version else 0
+
+
+def _attention_calls(batch, small, dtype):
+    """One of each kind. A GPU that has cuDNN must take it, or ours could pass in its place."""
+    implementation = "cudnn" if compute_capability() >= 8 else None
+    length, width = (32, 16) if small else (1024, 64)
+
+    def call(rule, length=length, width=width, key_heads=None):
+        sizes = batch, length, 4, width
+        return attention.on_cudnn(sizes, key_heads, rule, dtype, implementation)
+
+    def with_dropout(*arrays, dropout_rng, **options):
+        options |= {"dropout_key": dropout_rng, "broadcast_dropout": True}
+        return jaxops.dot_product_attention(*arrays, **options, implementation=implementation)
+
+    yield from map(call, ("packed", "causal window", "causal lengths", "bias", "learned bias"))
+    yield call("", length - 1)
+    yield call("causal", length - 1, key_heads=2)
+    yield attention.like_flax((batch, length, 4, width), dtype, "padded", 0.1, with_dropout)
+    if compute_capability() >= 9:
+        yield call("causal", width=256, key_heads=1)
 
 
 def _share_of_allowed_ulps(row, dtype):
@@ -82,7 +102,7 @@ def _share_of_allowed_ulps(row, dtype):
     )
 
 
-def checks(small):
+def checks(small, dtype):
     """All of them. With `small`, the large calls are small enough for a CPU."""
     count = max(n for n in (1, 2, 4, 8) if n <= jax.device_count())
     mesh = Mesh(jax.devices()[:count], "batch")
@@ -97,16 +117,13 @@ def checks(small):
             yield Check(f"{op.label} on {count} devices", on_mesh, bound)
         if op.label in BY_LABEL or op.peers is None or op.label == "dropout(fast)":
             continue  # The last has masks of its own.
-        large = functools.partial(_against_stock, op, head if op.kind == "head" else rows)
-        yield Check(f"{op.label} bfloat16", large, 2**-7)
-    for rule in ("causal", "dense mask", "packed"):
-        sizes = (count, 64, 2, 16) if small else (count, 2048, 4, 64)
+        work = Work.of(op.peers, [op], "", head if op.kind == "head" else rows, dtype)
+        yield Check(f"{op.label} {dtype}", functools.partial(_against_stock, work), 2**-7)
+    for work in _attention_calls(count, small, dtype):
         for where in (None, mesh)[:count]:
-            name = f"attention {rule} bfloat16" + f" on {count} devices" * (where is not None)
-            yield Check(
-                name, functools.partial(_attention_against_stock, sizes, rule, where), 2**-6
-            )
+            name = next(iter(work.ours)) + f" on {count} devices" * (where is not None)
+            yield Check(name, functools.partial(_against_stock, work, where), 2**-6)
     for row in ACTIVATIONS:
-        for dtype in (jnp.bfloat16, np.float32):
-            share = functools.partial(_share_of_allowed_ulps, row, dtype)
-            yield Check(f"{row.label} {dtype.__name__} ulps", share, 1.0)
+        for its in (jnp.dtype(dtype).type, np.float32):
+            share = functools.partial(_share_of_allowed_ulps, row, its)
+            yield Check(f"{row.label} {its.__name__} ulps", share, 1.0)

@@ -46,13 +46,14 @@ def matching(workloads, pattern):
     return [(names, measure) for names, measure in chosen if names]
 
 
-def measure_all(workloads):
-    """Their results by name. Each is printed as it arrives."""
+def measure_all(workloads, save=lambda results: None):
+    """Their results by name. Each is printed as it arrives, and all so far go to `save`."""
     results = {}
     for names, measure in tqdm(workloads, unit="workload", disable=None):
         for name, found in measure(names).items():
             results[name] = found
             tqdm.write(_describe(name, found))
+        save(results)
     return results
 
 

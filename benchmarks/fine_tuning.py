@@ -115,10 +115,10 @@ def top_k(shape, dtype, k):
     )
 
 
-def masked_mean(shape, share, devices=1):
+def masked_mean(shape, share, devices=1, dtype="bfloat16"):
     baselines = {"stock": _masked_mean(_stock_log_probs), "tuned": _masked_mean(tuned.log_probs)}
     ours = jaxops.linear_cross_entropy
-    return _counting("tuning, mean", ours, baselines, shape, "bfloat16", share, devices)
+    return _counting("tuning, mean", ours, baselines, shape, dtype, share, devices)
 
 
 def for_accelerators():

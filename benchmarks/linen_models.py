@@ -31,9 +31,11 @@ def _under_both_imports(name, build, x):
     return Work({f"switch {name}": ours}, {"stock": stock}, [variables], [x, samples.KEY])
 
 
-def transformer(name, batch, length, causal, rate=0.0, width=768, heads=12, blocks=12):
-    """Scanned and checkpointed blocks in bfloat16. `rate` is that of attention's dropout."""
-    half = {"dtype": jnp.bfloat16}
+def transformer(
+    name, batch, length, causal, rate=0.0, width=768, heads=12, blocks=12, dtype="bfloat16"
+):
+    """Scanned and checkpointed blocks. `rate` is that of attention's dropout."""
+    half = {"dtype": dtype}
 
     def build(nn):
         class Block(nn.Module):
@@ -58,7 +60,7 @@ def transformer(name, batch, length, causal, rate=0.0, width=768, heads=12, bloc
 
         return Transformer()
 
-    return _under_both_imports(name, build, Sample((batch, length, width), "bfloat16"))
+    return _under_both_imports(name, build, Sample((batch, length, width), dtype))
 
 
 def attention_module(rate, batch=2, length=4096, width=256, heads=4):
@@ -145,17 +147,53 @@ def resnet_blocks():
     return _under_both_imports("ResNet blocks", build, Sample((128, 56, 56, 256), "bfloat16"))
 
 
-def handwritten_attention(batch=4, length=2048, heads=16, width=128):
-    """Causal, in bfloat16, with `nn.softmax` on scores that are cast to float32."""
+def handwritten_attention(batch=4, length=2048, heads=16, width=128, widened=True):
+    """In bfloat16, with `nn.softmax`. If `widened`, it is causal and has float32 scores."""
 
     def attend(nn, q, k, v):
-        scores = jnp.einsum("btnh,bsnh->bnts", q, k).astype(jnp.float32) * width**-0.5
-        weights = nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -1e30))
+        scores = jnp.einsum("btnh,bsnh->bnts", q, k)
+        if widened:
+            scores = scores.astype(jnp.float32) * width**-0.5
+            weights = nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -1e30))
+        else:
+            weights = nn.softmax(scores * width**-0.5)
         return jnp.einsum("bnts,bsnh->btnh", weights.astype(v.dtype), v)
 
     ours, stock = (functools.partial(attend, nn) for nn in (jaxops.linen, flax.linen))
     inputs = [Sample((batch, length, heads, width), "bfloat16", 1.0, seed) for seed in range(3)]
-    return Work({"switch hand-written attention": ours}, {"stock": stock}, inputs, [])
+    name = "switch hand-written attention" + ", scores in bfloat16" * (not widened)
+    return Work({name: ours}, {"stock": stock}, inputs, [])
+
+
+def group_norm_and_silu(shape=(4, 64, 64, 320)):
+    """As a diffusion model has them before each convolution."""
+
+    def run(nn, x, scale, bias):
+        norm = nn.GroupNorm(32, dtype=x.dtype)
+        return nn.silu(norm.apply({"params": {"scale": scale, "bias": bias}}, x))
+
+    ours, stock = (functools.partial(run, nn) for nn in (jaxops.linen, flax.linen))
+    inputs = [Sample(shape, "bfloat16"), Sample(shape[-1:]), Sample(shape[-1:])]
+    return Work({"switch GroupNorm and silu": ours}, {"stock": stock}, inputs, [])
+
+
+def actor_and_critic(steps=10240, features=87, actions=8):
+    """The two networks of Brax's PPO, in float32 and at its default widths."""
+
+    def build(nn):
+        def mlp(x, widths, outputs):
+            for width in widths:
+                x = nn.swish(nn.Dense(width)(x))
+            return nn.Dense(outputs)(x)
+
+        class Networks(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                return jnp.concatenate([mlp(x, [32] * 4, 2 * actions), mlp(x, [256] * 5, 1)], -1)
+
+        return Networks()
+
+    return _under_both_imports("PPO networks", build, Sample((5, steps // 5, features)))
 
 
 gpt = functools.partial(transformer, "GPT", batch=8, length=2048, causal=True)
@@ -163,9 +201,12 @@ gpt = functools.partial(transformer, "GPT", batch=8, length=2048, causal=True)
 
 def for_accelerators():
     yield gpt()
-    yield transformer("ViT", 128, 256, causal=False)
+    yield transformer("ViT", 128, 197, causal=False)
     yield transformer("GPT with attention dropout", 16, 1024, causal=True, rate=0.1)
     yield handwritten_attention()
+    yield handwritten_attention(4, 4096, 8, 40, widened=False)
+    yield group_norm_and_silu()
+    yield actor_and_critic()
     yield resnet_blocks()
     yield embedding()
 

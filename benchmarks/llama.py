@@ -1,4 +1,4 @@
-"""A whole Llama's loss in bfloat16, with scanned layers and a tied head."""
+"""A whole Llama's loss in half precision, with scanned layers and a tied head."""
 
 import functools
 import itertools
@@ -59,7 +59,7 @@ ATTENTIONS = {
 }
 
 
-def step(attention, layers, devices=1, sizes=Sizes()):  # noqa: B008
+def step(attention, layers, devices=1, sizes=Sizes(), dtype="bfloat16"):  # noqa: B008
     """All sides have "stored" or "checkpointed" `layers`, and this `attention`.
 
     With "own" attention, ours is jaxops's, stock as written has JAX's default, and the rest cuDNN.
@@ -68,8 +68,8 @@ def step(attention, layers, devices=1, sizes=Sizes()):  # noqa: B008
     shapes = {"q": (width, width), "k": (width, shared), "v": (width, shared)}
     shapes |= {"out": (width, width), "attention_norm": (width,), "mlp_norm": (width,)}
     shapes |= {"gate": (width, inner), "up": (width, inner), "down": (inner, width)}
-    weights = {k: samples.kernel((sizes.layers, *shape), "bfloat16") for k, shape in shapes.items()}
-    table = samples.kernel((sizes.vocabulary, width), "bfloat16", hidden_axis=-1)
+    weights = {k: samples.kernel((sizes.layers, *shape), dtype) for k, shape in shapes.items()}
+    table = samples.kernel((sizes.vocabulary, width), dtype, hidden_axis=-1)
     tokens = samples.labels((sizes.batch * devices, sizes.length), sizes.vocabulary, ("d",))
 
     def loss(side, *others):
@@ -85,10 +85,10 @@ def step(attention, layers, devices=1, sizes=Sizes()):  # noqa: B008
             baseline: loss(baseline, peers.RMS_NORM.stock, peers.SWIGLU.stock, on_table(stock))
             for baseline, stock in peers.HEAD.baselines.items()
         },
-        [weights, table, Sample((width,), "bfloat16")],
+        [weights, table, Sample((width,), dtype)],
         [tokens, tokens],
         mesh={"d": devices},
-        stated=causal_tiles(sizes.length),
+        stated=causal_tiles(sizes.batch, sizes.length, sizes.heads),
     )
 
 

@@ -36,6 +36,8 @@ def compiled(function, *arguments):
         "compile_seconds": time.perf_counter() - start,
         "temporary_bytes": program.memory_analysis().temp_size_in_bytes,
     }
+    if jax.default_backend() == "gpu":
+        facts["cudnn_attention"] = "__cudnn$fmha" in program.as_text()
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(arguments)):
         return Contender(None, facts)
     return Contender(lambda: jax.block_until_ready(program(*arguments)), facts)

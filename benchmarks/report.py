@@ -87,13 +87,14 @@ def modelled_attention():
     return _modelled("One {}", "^attention ")
 
 
-def _torch(found):
-    return milliseconds(found.get("torch"))
+def _beside_torch():
+    processor = DATA["attention"]["machine"]["processor"]
+    return {f"PyTorch on an {processor}: ms": lambda found: milliseconds(found.get("torch"))}
 
 
 def attention():
     pattern = r"^attention \d+x(?!1499)"
-    return comparison("CPU", pattern, FOUND, **{"PyTorch ms": _torch}).replace(" float32", "")
+    return comparison("CPU", pattern, FOUND, **_beside_torch()).replace(" float32", "")
 
 
 def models():
@@ -104,7 +105,7 @@ def models():
 def losses():
     pattern = r"^(cross_entropy|binary\w+|distillation_loss) 512x32768 float32$"
     pattern += r"|^linear_cross_entropy 4096x256x32768 \w+$"
-    return comparison("Work", pattern, FOUND, **{"PyTorch ms": _torch})
+    return comparison("Work", pattern, FOUND, **_beside_torch())
 
 
 def skipping():

@@ -75,11 +75,14 @@ def on_device(data):
     def modelled(found):
         return milliseconds({"seconds": found["jaxops"].get("modelled_seconds")})
 
+    def took_cudnn(found):
+        return "yes" * found["jaxops"].get("cudnn_attention", False)
+
     about, total, failed = data["machine"], len(data["checks"]), failures(data["checks"])
     summary = (
         f"Measured on `{about['device']}` with JAX {about['versions']['jax']}, where "
         f"{total - len(failed)} of {total} checks passed."
     )
     summary += "".join(f" `{name}` failed." for name in failed)
-    beside = {"jaxops on an H100: modelled ms": modelled}
+    beside = {"jaxops on an H100: modelled ms": modelled, "cuDNN's attention": took_cudnn}
     return f"{summary}\n\n{comparison('Work', '', data['results'], **beside)}"

@@ -104,3 +104,15 @@ def test_the_device_command_fails_on_a_wrong_operator(tmp_path, capsys, monkeypa
     monkeypatch.setattr(jaxops, "relu6", jaxops.tanh)
     assert device.main(["^relu6 float32$", "--small", f"--output={tmp_path}/cpu.json"]) == 1
     assert "FAILED relu6" in capsys.readouterr().out
+
+
+def test_the_device_command_fails_if_jaxops_cannot_race(tmp_path, capsys, monkeypatch):
+    """By then, the checks are in the file."""
+
+    def broken(*_, **__):
+        raise RuntimeError(f"{len(json.loads(output.read_text())['checks'])} check saved")
+
+    output = tmp_path / "cpu.json"
+    monkeypatch.setattr(jaxops, "linear_cross_entropy", broken)
+    assert device.main(["^relu6 float32$|^tuning", "--small", f"--output={output}"]) == 1
+    assert "4096 bfloat16: RuntimeError: 1 check saved" in capsys.readouterr().out

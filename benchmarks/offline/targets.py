@@ -4,8 +4,11 @@ Memory, kernels and collectives are the compiler's own. The model leaves out col
 small products run below the peak rate. It is no evidence within a few percent.
 """
 
+import contextlib
+import functools
 import importlib.util
 import os
+import unittest.mock
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +17,7 @@ import numpy as np
 from jax.experimental import topologies
 
 from benchmarks.offline.hlo import Program, attention_flops, product
+from jaxops._base.settings import assumed_platform
 
 _TPU_ENVIRONMENT = {
     "TPU_SKIP_MDS_QUERY": "1",  # Or libtpu asks a cloud metadata server what machine this is.
@@ -53,6 +57,7 @@ _H100_FLOPS = {"bf16": 8e14, "f16": 8e14, "f32": 4e14}  # float32 runs as TF32 b
 _H100_ATTENTION_FLOPS = 3e14
 
 
+@functools.cache
 def _h100s():
     device = " ".join(f"{field}: {value}" for field, value in _H100_DEVICE.items())
     config = (
@@ -62,6 +67,20 @@ def _h100s():
     return topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x4")
 
 
+@contextlib.contextmanager
+def _as_on_an_h100():
+    """JAX asks the local device whether cuDNN takes heads of 256, and has no setting for that."""
+    with (
+        assumed_platform("gpu"),
+        unittest.mock.patch(
+            "jax._src.cudnn.fused_attention_stablehlo.check_compute_capability",
+            lambda least: float(least) <= 9,
+        ),
+    ):
+        yield
+
+
+@functools.cache
 def _tpus():
     os.environ.update(_TPU_ENVIRONMENT)
     return topologies.get_topology_desc("v5e:2x2", "tpu")
@@ -91,6 +110,7 @@ class Target(NamedTuple):
     plugin: str
     topology: Callable
     seconds: Callable
+    as_if_present: Callable
     options: dict | None = None
 
     @property
@@ -111,7 +131,8 @@ class Target(NamedTuple):
 
     def compile(self, function, *arguments, stated=None, **jit_options):
         """The program, and its figures per device. `arguments` are abstract, and on `mesh`."""
-        compiled = jax.jit(function, **jit_options).lower(*arguments).compile(self.options)
+        with self.as_if_present():
+            compiled = jax.jit(function, **jit_options).lower(*arguments).compile(self.options)
         program = Program(compiled.as_text(), stated)
         return program, {
             "modelled_seconds": sum(seconds for seconds, *_ in self.kernels(program)),
@@ -124,6 +145,10 @@ class Target(NamedTuple):
 # Tuning needs a device, and untuned Triton products are not what a user gets. cuBLAS stands in.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 TARGETS = {
-    "h100": Target("H100", "offline-gpu", "jax_cuda13_plugin", _h100s, h100_seconds, _UNTUNED),
-    "tpu": Target("TPU v5e", "offline-tpu", "libtpu", _tpus, tpu_seconds),
+    "h100": Target(
+        "H100", "offline-gpu", "jax_cuda13_plugin", _h100s, h100_seconds, _as_on_an_h100, _UNTUNED
+    ),
+    "tpu": Target(
+        "TPU v5e", "offline-tpu", "libtpu", _tpus, tpu_seconds, lambda: assumed_platform("tpu")
+    ),
 }

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from benchmarks import heads
+from benchmarks import attention, heads
 from benchmarks.offline.__main__ import compile_for
 from benchmarks.offline.targets import TARGETS
 from benchmarks.work import Work
@@ -100,3 +100,41 @@ def test_cudnn_runs_once_each_way_on_its_own_shard(target, wrap, devices):
         batch // devices
     }
     assert facts["collective_bytes"] == 0
+
+
+def kernels_of(target, work):
+    if target is not TARGETS["h100"]:
+        pytest.skip("cuDNN is NVIDIA's")
+    program, facts = compile_for(target, work, *work.ours.values())
+    return [step for step, *_ in program.executed() if "__cudnn$fmha" in step.text], facts
+
+
+@pytest.mark.parametrize("rule", ["", "causal", "causal window lengths", "learned bias", "packed"])
+@pytest.mark.parametrize(("length", "width"), [(2047, 64), (2048, 256)])
+def test_each_kind_of_call_takes_one_kernel_each_way(target, rule, length, width):
+    work = attention.on_cudnn((2, length, 4, width), 2, rule, implementation="cudnn")
+    kernels, _ = kernels_of(target, work)
+    is_dense = rule in ("learned bias", "packed")
+    assert ["Bias" in step.text for step in kernels] == [is_dense] * 2
+
+
+@pytest.mark.parametrize("sizes", [{"d": 1, "m": 4}, {"d": 2, "m": 2}, {"d": 1, "m": 3}], ids=str)
+@pytest.mark.parametrize(
+    ("batch", "heads", "key_heads"), [(4, 16, 1), (4, 16, 2), (2, 12, 3), (3, 6, 6), (1, 6, 2)]
+)
+def test_cudnn_compiles_however_the_mesh_divides_the_heads(target, sizes, batch, heads, key_heads):
+    """The arrays are split before they are cut into heads, as a projection's result is."""
+    mesh = target.mesh(**sizes)
+
+    def split(attend):
+        def run(q, k, v, padding):
+            sharding = jax.NamedSharding(mesh, jax.P("d", None, "m"))
+            flat = (jax.lax.collapse(x, 2) for x in (q, k, v))
+            arrays = (jax.lax.with_sharding_constraint(x, sharding) for x in flat)
+            return attend(*(x.reshape(*x.shape[:2], -1, 48) for x in arrays), padding)
+
+        return run
+
+    work = attention.on_cudnn((batch, 256, heads, 48), key_heads, "causal", implementation="cudnn")
+    work = work._replace(ours={"": split(*work.ours.values())}, mesh=sizes)
+    assert len(kernels_of(target, work)[0]) == 2
