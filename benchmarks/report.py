@@ -84,7 +84,7 @@ def modelled_meshes():
 
 
 def modelled_attention():
-    return _modelled("One {}", "^attention ")
+    return _modelled("One {}", "^attention (?!.*split)")
 
 
 def _beside_torch():

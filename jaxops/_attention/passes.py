@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._attention.operands import Attended, Differentiable, Method, Operands
-from jaxops._attention.tiles import KEY_COLUMNS, KEYS, QUERIES, SCORES, Layout, Tile, Walk
+from jaxops._attention.tiles import KEY_COLUMNS, KEYS, QUERIES, SCORES, AxisOrder, Tile, Walk
 from jaxops._base.arrays import at_least, cast, only_where, row_peak, row_sum
 from jaxops._base.checks import nan_unless
 from jaxops._base.opaque import computed_once, in_order
@@ -58,7 +58,7 @@ class _Scores:
         self._allowed = rules.allow(self._keys, bias)
         self._is_product = is_wide and softcap is None and bias is None
 
-    def columns(self, x: Array, layout: Layout = KEYS, clears: bool = True) -> Array:
+    def columns(self, x: Array, layout: AxisOrder = KEYS, clears: bool = True) -> Array:
         """Takes this tile's keys or values. It `clears` those that do not exist."""
         exists = self._exists if clears else None
         return only_where(self._tile.take(x, layout), exists, 0)[..., 0, :, :]
@@ -240,7 +240,9 @@ def backward(
     return sums
 
 
-def _added(sums: Differentiable, parts: Differentiable, tile: Tile, keys: Layout) -> Differentiable:
+def _added(
+    sums: Differentiable, parts: Differentiable, tile: Tile, keys: AxisOrder
+) -> Differentiable:
     each = zip(sums, parts, (QUERIES, keys, keys, *[SCORES] * 4), strict=True)
     return Differentiable(
         *(x if x is None or part is None else tile.add(x, part, its) for x, part, its in each)

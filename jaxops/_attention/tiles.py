@@ -17,11 +17,11 @@ Carry = TypeVar("Carry")
 _LEAST_EDGE, _EDGE = 128, 1024
 _SCORES_PER_DEVICE = 2**26
 # For each of an array's last four axes, the axis of the scores that it runs along, if any.
-Layout = tuple[int | None, ...]
-SCORES: Layout = (-4, -3, -2, -1)
-QUERIES: Layout = (-2, -4, -3, None)
-KEYS: Layout = (-1, -4, -3, None)
-KEY_COLUMNS: Layout = (-4, -3, None, -1)
+AxisOrder = tuple[int | None, ...]
+SCORES: AxisOrder = (-4, -3, -2, -1)
+QUERIES: AxisOrder = (-2, -4, -3, None)
+KEYS: AxisOrder = (-1, -4, -3, None)
+KEY_COLUMNS: AxisOrder = (-4, -3, None, -1)
 
 
 def tile_shape(shape: Shape, devices: int) -> Shape:
@@ -40,9 +40,8 @@ def tile_shape(shape: Shape, devices: int) -> Shape:
     if devices == 1 and is_too_large():  # To walk along a sharded axis would gather it.
         room = enough / math.prod(edges())
         for axis, length in reversed(list(enumerate(lanes))):
-            lanes[axis] = next(
-                (n for n in range(1, length) if n >= room and not length % n), length
-            )
+            divisors = (n for n in range(1, length) if length % n == 0)
+            lanes[axis] = next((n for n in divisors if n >= room), length)
             room /= lanes[axis]
     while is_too_large() and edge > _LEAST_EDGE:
         edge //= 2
@@ -93,21 +92,21 @@ class Tile(NamedTuple):
             return None
         return self.positions(axis) >= cast(self.numbers[axis], np.int32) * self.sizes[axis]
 
-    def _window(self, x: Array, layout: Layout) -> tuple[list[Array | np.int32], list[int]]:
+    def _window(self, x: Array, layout: AxisOrder) -> tuple[list[Array | np.int32], list[int]]:
         cuts = [
             (np.int32(0), n) if i is None or n == 1 else (self._start(i), self.sizes[i])
             for i, n in zip([*range(x.ndim - 4), *layout], x.shape, strict=True)
         ]
         return [start for start, _ in cuts], [size for _, size in cuts]
 
-    def take(self, x: Array, layout: Layout = SCORES) -> Array:
+    def take(self, x: Array, layout: AxisOrder = SCORES) -> Array:
         """Takes this tile's part of `x`, with the lanes first. A key is then a column."""
         starts, sizes = self._window(x, layout)
         if tuple(sizes) != x.shape:
             x = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
         return jnp.moveaxis(x, -4, layout[0] or 0)
 
-    def put(self, whole: Array, part: Array, layout: Layout = SCORES) -> Array:
+    def put(self, whole: Array, part: Array, layout: AxisOrder = SCORES) -> Array:
         """Undoes `take`."""
         part = jnp.moveaxis(part, layout[0] or 0, -4)
         if part.shape == whole.shape:
@@ -115,7 +114,7 @@ class Tile(NamedTuple):
         starts, _ = self._window(whole, layout)
         return lax.dynamic_update_slice(whole, part, starts, allow_negative_indices=False)
 
-    def add(self, whole: Array, part: Array, layout: Layout = SCORES) -> Array:
+    def add(self, whole: Array, part: Array, layout: AxisOrder = SCORES) -> Array:
         """Adds `part` to its place in `whole`, summed over the axes where that has size 1."""
         before = self.take(whole, layout)
         return self.put(whole, before + summed_like(part, before), layout)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxops._attention.cudnn.partition import Layout, on_shards
+from jaxops._attention.cudnn.partition import NamedShape, on_shards
 from jaxops._attention.operands import CudnnCall
 from jaxops._base.arrays import cast
 from jaxops._base.types import Function, Tree
@@ -29,15 +29,15 @@ class KernelInputs(NamedTuple):
     lengths: Array | None = None  # [..., 2], of the queries and of the keys.
 
     @property
-    def layouts(self) -> list[Layout]:
+    def layouts(self) -> list[NamedShape]:
         """Describes the arrays that are present."""
         pairs = zip(self, (_QUERY, _KEY, _KEY, _SCORES, _SCORES, "l"), strict=True)
-        return [Layout(x.shape, letters) for x, letters in pairs if x is not None]
+        return [NamedShape(x.shape, letters) for x, letters in pairs if x is not None]
 
     @property
-    def per_query(self) -> Layout:
+    def per_query(self) -> NamedShape:
         *batch, queries, key_heads, group, _ = self.query.shape
-        return Layout((*batch, key_heads, group, queries, 1), _LOGSUMEXP)
+        return NamedShape((*batch, key_heads, group, queries, 1), _LOGSUMEXP)
 
 
 def _attend(call: CudnnCall, inputs: KernelInputs) -> Array:
@@ -70,7 +70,9 @@ def _linearized(call: CudnnCall, inputs: KernelInputs, count: int) -> tuple[Arra
     return result, logsumexp, pull
 
 
-def _split(f: Function, arguments: Tree, layouts: list[Layout], results: list[Layout]) -> Tree:
+def _split(
+    f: Function, arguments: Tree, layouts: list[NamedShape], results: list[NamedShape]
+) -> Tree:
     leaves, tree = jax.tree.flatten(arguments)
     return on_shards(lambda *xs: f(*jax.tree.unflatten(tree, xs)), leaves, layouts, results)
 

@@ -20,7 +20,7 @@ _HEADS = "kg"
 Split = dict[str, tuple[str, ...]]  # The mesh axes that split each named axis of the arrays.
 
 
-class Layout(NamedTuple):
+class NamedShape(NamedTuple):
     """An array's shape, and a letter for each axis after the batch. `k` and `g` are the heads."""
 
     shape: Shape
@@ -38,7 +38,10 @@ class Layout(NamedTuple):
 
 
 def on_shards(
-    f: Function, arrays: Sequence[Array], layouts: Sequence[Layout], results: Sequence[Layout]
+    f: Function,
+    arrays: Sequence[Array],
+    layouts: Sequence[NamedShape],
+    results: Sequence[NamedShape],
 ) -> Sequence[Array]:
     """Calls `f(*arrays)`, split as the lanes of the first array are.
 
@@ -49,10 +52,10 @@ def on_shards(
     def partition(mesh: Mesh, given: Sequence[Any], _: object) -> tuple[Any, ...]:
         mesh, split = _split_of(given[0].sharding, first, mesh.axis_sizes)
 
-        def sharding(layout: Layout) -> NamedSharding:
+        def sharding(layout: NamedShape) -> NamedSharding:
             return NamedSharding(mesh, jax.P(*map(split.get, layout.names)))
 
-        def summed(x: Array, layout: Layout) -> Array:
+        def summed(x: Array, layout: NamedShape) -> Array:
             shared = tuple(a for lane in split if lane not in layout.names for a in split[lane])
             return lax.psum(x, shared) if shared else x
 
@@ -76,7 +79,7 @@ def on_shards(
     return partitioned(*arrays)
 
 
-def _split_of(sharding: Sharding, layout: Layout, mesh_sizes: Shape) -> tuple[Mesh, Split]:
+def _split_of(sharding: Sharding, layout: NamedShape, mesh_sizes: Shape) -> tuple[Mesh, Split]:
     """Describes how `sharding` splits the lanes, on a mesh whose axes have prime sizes.
 
     Where that cannot describe it, the answer is another split, and the compiler moves the data.

@@ -115,8 +115,10 @@ def arranged(operands: Operands, call: CudnnCall) -> tuple[KernelInputs, Rows]:
     mask = rules_for_mask(operands, call).allow(keys)
     rows, bias = _rows_and_bias(operands, mask is not None)
     query, key, value = (cast(x, np.float32) for x in operands.without_padding().inputs[:3])
-    if bias is not None:  # A mask in the form of a bias may be so low that it absorbs the scores.
-        query = jnp.where(like_query(jnp.asarray(rows.shift)) < -_ABOVE_ANY_SCORE, 0, query)
+    if (
+        bias is not None
+    ):  # A bias that stands for a mask may be so large that it absorbs the scores.
+        query = jnp.where(like_query(jnp.abs(rows.shift)) > _ABOVE_ANY_SCORE, 0, query)
     inputs = KernelInputs(query, key, value, bias, mask if bias is None else None)
     if dropout is not None:
         kept = dropout(keys)
@@ -130,9 +132,8 @@ def arranged(operands: Operands, call: CudnnCall) -> tuple[KernelInputs, Rows]:
     bias = even(None if inputs.bias is None else at_least(inputs.bias, hidden), hidden)
     mask, lengths = even(inputs.mask, False), None
     shows_padding = shape[-1] % 2 and bias is None and mask is None and not call.is_causal
-    if dropout is None and (
-        shows_padding or jax.tree.leaves((rules.query_exists, rules.key_exists))
-    ):
+    has_lengths = rules.query_exists is not None or rules.key_exists is not None
+    if dropout is None and (has_lengths or shows_padding):
         each = [jnp.broadcast_to(n[..., 0, 0, 0, 0], shape[:-4]) for n in _lengths(operands)]
         lengths = jnp.maximum(jnp.stack(each, -1), 1)  # The kernel gives NaN for a length of 0.
     query, key, value = (_padded(x, -4) for x in (inputs.query, inputs.key, inputs.value))
