@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-IGNORED = -100
+from examples.plumbing import IGNORED
+
 ROLES = ("system", "user", "assistant")
 
 

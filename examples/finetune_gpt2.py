@@ -4,14 +4,15 @@ import numpy as np
 from flax import nnx
 
 from examples import checkpoints, plumbing
-from examples.gpt2 import GPT2, PADDING, Config, pretrained
+from examples.gpt2 import GPT2, Config, pretrained
+from examples.plumbing import IGNORED
 
 
 def padded_paragraphs(text, encode, length):
     """One row of `length + 1` tokens per paragraph; a long paragraph takes several."""
     paragraphs = [encode(" ".join(paragraph.split())) for paragraph in text.split("\n\n")]
     rows = [ids[i : i + length + 1] for ids in paragraphs for i in range(0, len(ids) - 1, length)]
-    return np.int32([row + [PADDING] * (length + 1 - len(row)) for row in rows])
+    return np.int32([row + [IGNORED] * (length + 1 - len(row)) for row in rows])
 
 
 def main(argv=None):

@@ -8,8 +8,8 @@ import optax
 
 import jaxops
 import jaxops.nnx
+from examples.plumbing import IGNORED
 
-PADDING = -100
 _ALIASES = {
     "hidden_size": "n_embd",
     "max_position_embeddings": "n_positions",
@@ -80,7 +80,7 @@ class GPT2(flax.nnx.Module):
         self.dropout = nnx.Dropout(config.embd_pdrop, rngs=rngs)
 
     def __call__(self, tokens):
-        """The mean loss of predicting each next token. Rows end in any number of PADDING."""
+        """The mean loss of predicting each next token. Rows end in any number of IGNORED."""
         inputs, labels = jnp.maximum(tokens[:, :-1], 0), tokens[:, 1:]
         x = self.dropout(self.wte(inputs) + self.wpe(jnp.arange(inputs.shape[1]))[None])
         for block in self.blocks:
@@ -88,12 +88,12 @@ class GPT2(flax.nnx.Module):
         x, table = self.ln_f(x), self.wte.embedding[...]
         if not self.config.stock:
             return jaxops.linear_cross_entropy(
-                x, table, labels, ignore_index=PADDING, transposed=True
+                x, table, labels, ignore_index=IGNORED, transposed=True
             )
         losses = optax.softmax_cross_entropy_with_integer_labels(
             x @ table.T, jnp.maximum(labels, 0)
         )
-        return losses.mean(where=labels != PADDING)
+        return losses.mean(where=labels != IGNORED)
 
 
 def _load_attention(checkpoint, path, attention):

@@ -13,6 +13,8 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
+IGNORED = -100  # The label of a token that does not count.
+
 
 def parser_for(name, description, model):
     parser = argparse.ArgumentParser(prog=f"python -m examples.{name}", description=description)
