@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 import jaxops
-from tests.platforms import PLATFORMS, variants_of
+from tests.platforms import PLATFORMS, running_like
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -67,7 +67,7 @@ def _chosen_variants(pytestconfig):
     # An accelerator's float32 products would otherwise be too coarse for the tests' tolerances.
     if jax.default_backend() != "cpu":
         jax.config.update("jax_default_matmul_precision", "highest")
-    with variants_of(pytestconfig.getoption("--variants") or "cpu"):
+    with running_like(pytestconfig.getoption("--variants") or "cpu"):
         yield
 
 

@@ -4,9 +4,11 @@ import contextlib
 import sys
 
 import jax
+import jax.numpy as jnp
 import pytest
 from jax import export
 
+from jaxops._base.arrays import widened
 from jaxops._base.opaque import Dispatched
 from jaxops._base.settings import assumed_platform
 
@@ -59,3 +61,27 @@ def variants_of(platform):
     assumed = assumed_platform(platform if platform in ("gpu", "tpu") else None)
     with cpu_variants(variants), assumed:
         yield
+
+
+@contextlib.contextmanager
+def running_like(platform):
+    """As `variants_of`, but bfloat16 is widened for a product, since a CPU cannot run them all."""
+
+    def widening(multiply):
+        def run(*operands, **options):
+            narrow = (getattr(x, "dtype", None) == jnp.bfloat16 for x in operands)
+            pairs = zip(operands, narrow, strict=True)
+            return multiply(*(widened(x) if flag else x for x, flag in pairs), **options)
+
+        return run
+
+    with variants_of(platform), pytest.MonkeyPatch.context() as patch:
+        if platform != "cpu":
+            patch.setattr(jnp, "einsum", widening(jnp.einsum))
+            patch.setattr(jax.lax, "dot_general", widening(jax.lax.dot_general))
+        yield
+
+
+def one_device():
+    """Sets a mesh which tells the operators that the process's other devices are not in use."""
+    return jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "only"))

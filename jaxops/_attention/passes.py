@@ -17,7 +17,15 @@ from jax import Array, lax
 
 from jaxops._attention.operands import Attended, Differentiable, Method, Operands
 from jaxops._attention.tiles import KEY_COLUMNS, KEYS, QUERIES, SCORES, AxisOrder, Tile, Walk
-from jaxops._base.arrays import at_least, cast, only_where, row_peak, row_sum
+from jaxops._base.arrays import (
+    at_least,
+    cast,
+    in_float16,
+    largest_finite,
+    only_where,
+    row_peak,
+    row_sum,
+)
 from jaxops._base.checks import nan_unless
 from jaxops._base.opaque import computed_once, in_order
 from jaxops._base.sharding import vary_like
@@ -63,9 +71,9 @@ class _Scores:
         exists = self._exists if clears else None
         return only_where(self._tile.take(x, layout), exists, 0)[..., 0, :, :]
 
-    def product(self, axes: str, a: Array, b: Array, dtype: np.dtype | None = None) -> Array:
+    def product(self, axes: str, a: Array, b: Array) -> Array:
         axes = "..." + axes.replace(",", ",...").replace(">", ">...")
-        a, b = (cast(x, dtype or self._method.dtype) for x in (a, b))
+        a, b = (cast(x, self._method.dtype) for x in (a, b))
         precision = self._method.precision
         return jnp.einsum(axes, a, b, precision=precision, preferred_element_type=self._wide)
 
@@ -90,6 +98,20 @@ class _Scores:
     def dropped(self, x: Array) -> Array:
         gain = None if self._dropout is None else self._dropout.gain
         return x if gain is None else jnp.where(self._kept | jnp.isnan(gain), x * gain, 0)
+
+    def narrowed(
+        self, d_z: Array, g: Array, value: Array, level: Array
+    ) -> tuple[Array, Array | int]:
+        """Returns the scores' gradient for a product, and a factor that keeps it in range."""
+        if self._method.dtype != np.float16:
+            return d_z, 1
+        # This bound takes no pass over the scores. Each key head has its own, as each device may.
+        gain = 1 if self._dropout is None else self._dropout.gain
+        size = largest_finite(jnp.linalg.norm(cast(value, self._wide), axis=-2), (-1,))[
+            ..., None, None
+        ]
+        bound = jnp.linalg.norm(g, axis=-1, keepdims=True) * size * gain + jnp.abs(level)
+        return in_float16(d_z, largest_finite(bound, (-3, -2)))
 
     def pull_cap(self, d_z: Array) -> tuple[Array, Array | None]:
         """Returns the cotangents of the scores before the cap, and of the cap for each query."""
@@ -182,8 +204,6 @@ def backward(
 ) -> Differentiable:
     """Returns the `wanted` gradients, from the cotangents of the result and of the logsumexp."""
     inputs, walk, wide = operands.inputs, Walk(operands, sizes), operands.inputs.scale.dtype
-    # The scores' gradient would underflow in float16.
-    gradient_dtype = wide if method.dtype == np.float16 else method.dtype
 
     def pull_row(sums: Differentiable, row: Tile) -> Differentiable:
         query, scale = _queries(operands, row), row.take(inputs.scale)
@@ -214,14 +234,12 @@ def backward(
                 d_value, value = in_order(d_value, value)
             d_z = p * (scores.dropped(scores.product("gtv,vs->gts", g, value)) - level)
             d_uncapped, d_softcap = scores.pull_cap(d_z)
-            d_key = computed_once(
-                scores.product("hgt,gts->hs", query_t, d_uncapped, gradient_dtype)
-            )
+            d_narrow, factor = scores.narrowed(d_uncapped, g, value, level)
+            d_key = computed_once(scores.product("hgt,gts->hs", query_t, d_narrow))[..., None, :, :]
             parts = Differentiable(
-                None, d_key[..., None, :, :] * scale, d_value[..., None, :, :], None, d_softcap, d_z
+                None, d_key * factor * scale, d_value[..., None, :, :], None, d_softcap, d_z
             )
-            key = scores.columns(inputs.key)
-            d_scaled += scores.product("gts,hs->gth", d_uncapped, key, gradient_dtype)
+            d_scaled += factor * scores.product("gts,hs->gth", d_narrow, scores.columns(inputs.key))
             return _added(sums, parts, tile, walk.key_layout), d_scaled
 
         sums, d_scaled = walk.tiles(row, pull_tile, (sums, _zeros(inputs, query.shape)))

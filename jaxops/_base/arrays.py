@@ -112,3 +112,27 @@ def only_where(x: Array, where: Array | None, fill: float) -> Array:
 def summed_like(x: Array, operand: Array) -> Array:
     """Returns `x` summed over the axes along which `operand`, of the same rank, was broadcast."""
     return row_sum(x, tuple(axis for axis, size in enumerate(operand.shape) if size == 1))
+
+
+def resized(x: Array, length: int, axis: int) -> Array:
+    """Cuts an axis to this length, or pads it with zeros."""
+    if x.shape[axis] == length:
+        return x
+    widths = [(0, (length - n) * (i == axis % x.ndim), 0) for i, n in enumerate(x.shape)]
+    return lax.pad(x, np.zeros((), x.dtype), widths)
+
+
+def largest_finite(x: Array, axes: Axes | None = None) -> Array:
+    """Returns the largest size of a finite entry, along `axes` or as a scalar."""
+    sizes = jnp.where(jnp.isfinite(x), jnp.abs(x), 0)
+    return jnp.max(sizes, axes, keepdims=axes is not None, initial=0)
+
+
+def in_float16(x: Array, bound: Array | None = None) -> tuple[Array, Array]:
+    """Returns `x` as float16 times a power of two, so that its small entries do not underflow.
+
+    Its finite entries must be within `bound`, which by default takes a pass over them.
+    """
+    bound = largest_finite(x) if bound is None else bound
+    unit = inverse_power_of_two(bound * 2.0**-10)  # This leaves room for a tangent.
+    return cast(x * unit, np.float16), 1 / unit

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxops
 from catalog import attention as definition
 from catalog.residuals import saved_bytes
-from jaxops._base.arrays import widened
 from tests.compiling import quick_jit
 from tests.contract.rows import case
 from tests.operators.attention_reference import FLOATS, errors, in_float64, normal, with_gradients
-from tests.platforms import VARIANTS, cpu_variants, variants_of
+from tests.platforms import VARIANTS, cpu_variants, one_device, running_like, variants_of
 
 attend = jaxops.dot_product_attention
 
@@ -77,8 +77,7 @@ def check_call(arrays, static, tolerance=1e-5):
 @pytest.mark.parametrize("seed", [case(seed, always=seed == 0) for seed in range(12)])
 def test_random_options_in_a_cpus_tiles(seed):
     """Only on one device does a CPU take the heads and sequences a few at a time."""
-    alone = jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "only")) if seed % 2 == 0 else None
-    with alone or contextlib.nullcontext():
+    with one_device() if seed % 2 == 0 else contextlib.nullcontext():
         check_call(*random_call(seed))
 
 
@@ -100,17 +99,12 @@ def tiny_tiles(rows, columns, splits_lanes):
 
 
 @pytest.mark.parametrize("seed", [case(seed, always=seed < 8) for seed in range(48)])
-def test_random_options_in_tiny_tiles(seed, monkeypatch):
-    def einsum(axes, *operands, exact=jnp.einsum, **options):
-        """A CPU cannot run every layout of an accelerator's bfloat16 product. This equals it."""
-        return exact(axes, *map(widened, operands), **options)
-
-    monkeypatch.setattr(jnp, "einsum", einsum)
+def test_random_options_in_tiny_tiles(seed):
     arrays, static = random_call(seed, lengths=(5, 13, 14), window=4, share=0.5)
     is_half = seed % 4 == 3
     if is_half:
         arrays |= {name: (arrays[name] / 2).astype(jnp.bfloat16) for name in FLOATS[:3]}
-    with tiny_tiles(3 + seed % 2, 2 + seed % 3, splits_lanes=seed % 4 < 2):
+    with running_like("tpu"), tiny_tiles(3 + seed % 2, 2 + seed % 3, splits_lanes=seed % 4 < 2):
         check_call(arrays, static, 2**-6 if is_half else 1e-5)
 
 
@@ -209,6 +203,23 @@ def test_half_precision_is_as_accurate_as_jax_nn(dtype, platform):
     # A CPU lacks the product that `jax.nn` asks for in float16.
     stock = errors_of(jax.nn.dot_product_attention) if dtype == jnp.bfloat16 else 0
     assert (ours <= np.maximum(1.5 * stock, jnp.finfo(dtype).eps)).all()
+
+
+def test_float16_gradients_of_the_scores_do_not_underflow():
+    """An accelerator multiplies them in float16, where they would be about 1e-9."""
+    query, key, value = normal(np.random.default_rng(0), 3, 300, 2, 8)
+    arrays = np.float16(query / 2**9), np.float16(key * 2**9), np.float16(value / 2**7)
+    g = np.float16(value * [[2.0**-13], [64]])
+
+    def gradient(attend, query, key, value, g):
+        return jax.vjp(lambda query: attend(query, key, value), query)[1](g)[0]
+
+    with running_like("tpu"):
+        step = quick_jit(functools.partial(gradient, attend))
+        assert not re.search(r"dot_general.*300x300xf32>.*->", step.lower(*arrays, g).as_text())
+        found = np.float32(step(*arrays, g))
+    expected = gradient(jax.nn.dot_product_attention, *map(np.float32, (*arrays, g)))
+    assert (abs(found - expected).max((0, 2)) < 2**-8 * abs(expected).max((0, 2))).all()
 
 
 def test_a_nan_or_a_bad_traced_number_gives_nan():
