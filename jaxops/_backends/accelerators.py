@@ -3,20 +3,20 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxops._attention.attend import AttentionPass, attention_backward, attention_forward
 from jaxops._attention.operands import Method, Operands
-from jaxops._base.arrays import at_least, cast, inverse_power_of_two, row_peak, row_sum
+from jaxops._base.arrays import at_least, cast, in_float16, inverse_power_of_two, row_peak, row_sum
+from jaxops._base.chunks import to_be_overwritten
 from jaxops._base.compiling import logger
 from jaxops._base.opaque import in_order
+from jaxops._base.sharding import likely_devices
 from jaxops._base.types import Axes, Function, Tree
-from jaxops._heads.backward import sweep_classes
-from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import product
-from jaxops._heads.stored import multiply_out
 from jaxops._math.logistic import silu_value
 from jaxops._math.moments import Span, Standardizer, measure_rows, two_sums
 from jaxops._math.products import zero_absorbs_inf
@@ -67,20 +67,15 @@ def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Stan
 def _product(
     a: Array, b: Array, *, axes: tuple[Axes, Axes], precision: lax.PrecisionLike, dtype: np.dtype
 ) -> Array:
-    return lax.dot_general(a, b, (axes, ((), ())), precision, dtype)
+    if a.dtype == b.dtype:
+        return lax.dot_general(a, b, (axes, ((), ())), precision, dtype)
+    (a, of_a), (b, of_b) = ((x, 1.0) if x.dtype == np.float16 else in_float16(x) for x in (a, b))
+    return cast(of_a * of_b * lax.dot_general(a, b, (axes, ((), ())), precision, np.float32), dtype)
 
 
 @in_order.variant("gpu", "tpu")
 def _in_order(first: Tree, then: Tree) -> tuple[Tree, Tree]:
     return lax.optimization_barrier((first, then))
-
-
-for _sweep in (sweep_tokens, sweep_classes, multiply_out):
-    _skipping = functools.partial(_sweep.plain, least_tokens=1024)
-    _sweep.variant("tpu")(_skipping)
-    _sweep.variant("gpu")(
-        _skipping if _sweep is sweep_classes else functools.partial(_skipping, pads=True)
-    )
 
 
 def _attention(
@@ -109,3 +104,9 @@ def _silu_value(x: Array, alpha: Array) -> Array:
     """XLA computes so short a formula again for each use, where it would store a longer one."""
     z = zero_absorbs_inf(alpha, x)
     return jnp.where(z == -jnp.inf, 0, x) / (1 + jnp.exp(-z))
+
+
+@to_be_overwritten.variant("gpu")
+def _to_be_overwritten(x: Array) -> Array:
+    is_whole = likely_devices(x) == 1 and not jax.sharding.get_abstract_mesh().manual_axes
+    return lax.empty(x.shape, x.dtype) if is_whole else x  # `empty` would not be sharded.

@@ -79,6 +79,12 @@ def put_part(whole: Array, part: Array, start: Array, *, axis: int) -> Array:
     return lax.dynamic_update_slice_in_dim(whole, part, start, axis, allow_negative_indices=False)
 
 
+@Dispatched
+def to_be_overwritten(x: Array) -> Array:
+    """Returns `x`, or anything else of its type."""
+    return x
+
+
 class Chunk(NamedTuple):
     """A run of `size` positions from `start`. The chunk before covered the first `overlap`."""
 
@@ -143,7 +149,8 @@ def walk_chunks(
     def blank(part: Array, axis: int | None) -> Array:
         joined = None if axis is None else axis % part.ndim
         shape = [length if i == joined else n for i, n in enumerate(part.shape)]
-        return vary_like(jnp.zeros(shape, part.dtype), part)  # `empty` would not be sharded.
+        zeros = vary_like(jnp.zeros(shape, part.dtype), part)
+        return to_be_overwritten(zeros) if axis is not None and needed is None else zeros
 
     def body(index: Array, state: tuple[Carry, Tree]) -> tuple[Carry, Tree]:
         def join(whole: Array, part: Array, axis: int | None) -> Array:
@@ -166,3 +173,17 @@ def walk_chunks(
     with jax.named_scope(f"needed_chunks_of_{size}"):
         first = jnp.zeros((), jnp.int32)
         return lax.while_loop(lambda pair: pair[0] * size < needed, next_step, (first, state))[1]
+
+
+@jax.custom_batching.custom_vmap
+def largest_in_batch(counts: Array) -> Array:
+    """Returns the largest count or flag, over all items of a `vmap` too.
+
+    A loop or a branch that depends on a mapped number would copy all that it carries.
+    """
+    return jnp.max(counts, initial=0)
+
+
+@largest_in_batch.def_vmap
+def _of_all_items(_: int, __: object, counts: Array) -> tuple[Array, bool]:
+    return largest_in_batch(counts), False

@@ -31,6 +31,11 @@ def register_batcher(primitive: Primitive, rule: Function) -> None:
     batching.fancy_primitive_batchers[primitive] = fancy
 
 
+def lowers_its_own_jaxpr(primitive: Primitive) -> None:
+    """Tells JAX 0.12 that the lowering rule expands high-level steps, such as `searchsorted`."""
+    primitive.is_high = lambda *_, **__: False  # type: ignore[method-assign, unused-ignore]
+
+
 def varying_axes(x: Array) -> frozenset[Hashable]:
     """Returns the `shard_map` axes along which `x` differs from shard to shard."""
     aval: Aval = jax.typeof(x)

@@ -53,6 +53,7 @@ def call_primitive(
     primitive.def_impl(lambda *xs, **kw: always_jit()(functools.partial(evaluate, **kw))(*xs))
     mlir.register_lowering(primitive, mlir.lower_fun(evaluate, multiple_results=True))
     compat.register_batcher(primitive, batch)
+    compat.lowers_its_own_jaxpr(primitive)
     return primitive
 
 

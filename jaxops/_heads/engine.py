@@ -14,14 +14,14 @@ from jaxops._base.settings import is_plain
 from jaxops._base.sharding import unsharded_along, vary_together, visible_devices
 from jaxops._base.trees import any_leaf, flatten
 from jaxops._base.types import Tree
-from jaxops._heads.backward import sweep_classes
+from jaxops._heads.backward import multiply_out, recompute
 from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import Head, Products
-from jaxops._heads.objective import Given, Objective
+from jaxops._heads.objective import Given, Objective, Operands
 from jaxops._heads.options import Options
 from jaxops._heads.packing import Packing, repeat_first_row
-from jaxops._heads.plans import choose_plan
-from jaxops._heads.stored import multiply_out
+from jaxops._heads.plans import choose_plan, padding_for
+from jaxops._heads.tuning import Plan
 
 
 def fused(
@@ -29,7 +29,7 @@ def fused(
     heads: tuple[Head, ...],
     given: Given,
     options: Options,
-    skippable: Array | None = None,
+    skippable: Array | None,
 ) -> tuple[Array, Tree]:
     """Returns each token's loss, or their sum, and the objective's statistics.
 
@@ -57,7 +57,8 @@ def _prepared(head: Head, products: Products, options: Options) -> Head:
     if options.gathers_by_blocks:
         return head
     kernel = head.kernel if options.optimize == "memory" else cast(head.kernel, products.operand)
-    return head._replace(kernel=unsharded_along(kernel, int(products.transposed)))
+    head = head._replace(kernel=unsharded_along(kernel, int(products.transposed)))
+    return products.resized(head, kernel.shape[products.class_axis] + options.padding)
 
 
 def _batch(
@@ -73,24 +74,18 @@ def _batch(
     head_dims, given_dims, skippable_dim = dims
     if jax.tree.leaves([dim.kernel for dim in head_dims]):
         return None
-    xs, per_token, skippable = jax.vmap(
-        lambda *trees: trees, ([d.x for d in head_dims], given_dims.per_token, skippable_dim)
-    )([head.x for head in heads], given.per_token, skippable)
+    operands, its = Operands.of(heads, given), Operands.of(head_dims, given_dims)
+    all_mapped = jax.vmap(lambda *trees: trees, (its.per_token, skippable_dim))
+    per_token, skippable = all_mapped(operands.per_token, skippable)
+    rank = jax.tree.leaves(per_token)[0].ndim
 
     def lifted(array: Array, dim: int | None) -> Array:
-        rank = xs[0].ndim
         return with_rank(array, rank) if dim is None else mapped_axis_first(array, dim, rank)
 
-    biases, broadcast = jax.tree.map(
-        lifted,
-        ([head.bias for head in heads], given.broadcast),
-        ([dim.bias for dim in head_dims], given_dims.broadcast),
-    )
-    heads = tuple(map(Head, xs, (head.kernel for head in heads), biases))
+    broadcast = jax.tree.map(lifted, operands.broadcast, its.broadcast)
+    heads, given = Operands(per_token, broadcast).with_kernels_of(heads)
     each = options._replace(summed=False, devices=visible_devices(*jax.tree.leaves(heads)))
-    losses, statistics = fused_head(
-        heads, Given(*per_token, *broadcast), skippable, objective=objective, options=each
-    )
+    losses, statistics = fused_head(heads, given, skippable, objective=objective, options=each)
     return jnp.sum(losses, tuple(range(1, losses.ndim))) if options.summed else losses, statistics
 
 
@@ -130,56 +125,64 @@ def _with_rule(
 ) -> tuple[Array, Tree]:
     shapes, products = jax.tree.map(jax.typeof, heads), options.products(heads)
     kernel_dtypes = tuple(head.kernel.dtype for head in heads)
-    static = {"objective": objective, "options": options}
     weigh = functools.partial(_weighed, options=options)
+
+    def plan_for(wanted: Tree) -> tuple[Plan, str]:
+        return choose_plan(options, shapes, wanted[0], wanted[1], needed is not None)
+
+    def unpadded(heads: Tree) -> tuple[Head, ...]:
+        classes = options.logits_shape(shapes)[-1]
+        return tuple(
+            each.resized(head, classes) for each, head in zip(products, heads, strict=True)
+        )
 
     def forward(
         wanted: Tree, heads: tuple[Head, ...], given: Given, needed: Array | None
     ) -> tuple[Tree, Tree]:
         wanted[1].check_wanted()
-        plan, reason = choose_plan(options, shapes, wanted[0], wanted[1], needed is not None)
+        plan, reason = plan_for(wanted)
         if any_leaf(wanted):
             logger.debug("The gradient of %s takes the plan %r, because %s.", label, plan, reason)
         else:
             logger.debug("The value of %s needs no plan: it walks the tokens once.", label)
-        whole = tuple(_prepared(*pair, options) for pair in zip(heads, products, strict=True))
-        found = sweep_tokens(whole, given, needed, **static, plan=plan, wanted=wanted[0])
-        if needed is not None:
-            found = found._replace(
-                summary=found.summary._replace(saved=repeat_first_row(found.summary.saved, needed))
-            )
-        terms, _, statistics = found.summary
+        padded = options._replace(padding=padding_for(plan, options, shapes, wanted[0]))
+        whole = tuple(_prepared(*pair, padded) for pair in zip(heads, products, strict=True))
+        asked = {"plan": plan, "wanted": wanted[0], "needs_masked": any_leaf(wanted[1].weights)}
+        found = sweep_tokens(whole, given, needed, objective=objective, options=padded, **asked)
+        terms, saved, statistics = found.summary
+        saved = saved if needed is None else repeat_first_row(saved, needed)
         needs_heads = plan != "accumulate" or statistics is not None
         kept = (whole if plan == "store" else heads) if needs_heads else None
-        return (weigh(given.weights, terms), statistics), (kept, given, needed, found)
+        results = weigh(given.weights, terms), statistics
+        return results, (kept, given, needed, terms, saved, found.d_heads, found.d_logits)
 
-    def backward(wanted: Tree, saved: Tree, cotangents: Tree) -> tuple[Tree, Given, None]:
-        (heads, given, needed, found), (d_losses, d_statistics) = saved, cotangents
-        d_weights = d_terms = None
+    def backward(wanted: Tree, kept: Tree, cotangents: Tree) -> tuple[Tree, Given, None]:
+        heads, given, needed, terms, saved, d_heads, d_logits = kept
+        (d_losses, d_statistics), d_weights, d_terms = cotangents, None, None
         if d_losses is not None:
-            d_weights, d_terms = jax.vjp(weigh, given.weights, found.summary.terms)[1](d_losses)
-        plan, _ = choose_plan(options, shapes, wanted[0], wanted[1], needed is not None)
-        if plan != "recompute" and not jax.tree.leaves(d_statistics):
+            d_weights, d_terms = jax.vjp(weigh, given.weights, terms)[1](d_losses)
+        if plan_for(wanted)[0] != "recompute" and not jax.tree.leaves(d_statistics):
             d_losses = options.classes.across_shards(d_losses)
-            if plan == "accumulate":  # It scales before it rounds, for float16's sake.
-                return jax.tree.map(lambda d: d_losses * d, found.d_heads), Given(d_weights), None
-            pull = functools.partial(multiply_out, found.d_logits, d_losses, options=options)
-            d_heads = tuple(
-                pull(head, needed, products=each, wants=wants, dtype=dtype) if any(wants) else None
-                for head, each, wants, dtype in zip(
-                    heads, products, wanted[0], kernel_dtypes, strict=True
+            if d_logits is None:  # It scales before it rounds, for float16's sake.
+                return (
+                    unpadded(jax.tree.map(lambda d: d_losses * d, d_heads)),
+                    Given(d_weights),
+                    None,
                 )
-            )
-            return d_heads, Given(d_weights), None
+            pull = functools.partial(multiply_out, d_logits.times(d_losses), options=options)
+            every = zip(heads, products, wanted[0], kernel_dtypes, strict=True)
+            d_heads = (pull(h, needed, products=p, wants=w, dtype=d) for h, p, w, d in every)
+            return unpadded(d_heads), Given(d_weights), None
         flags, tree = flatten(wanted[1].broadcast)
         d_summary = jax.tree.map(options.classes.across_shards, (d_terms, d_statistics))
-        d_heads, d_leaves = sweep_classes(
-            heads,
+        d_heads, d_leaves = recompute(
+            unpadded(heads),
             given,
-            found.summary.saved,
+            saved,
             d_summary,
             needed,
-            **static,
+            objective=objective,
+            options=options,
             wanted=wanted[0],
             wanted_broadcast=tuple(flags),
             kernel_dtypes=kernel_dtypes,

@@ -8,15 +8,15 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxops._base.arrays import cast, rounded_to, widened, working_dtype
+from jaxops._base.arrays import cast, resized, rounded_to, widened, working_dtype
 from jaxops._base.opaque import Dispatched
 from jaxops._base.settings import setting
 from jaxops._base.types import Axes, Tree
 
 # In a head below both sizes, rounding the logits' gradient would save little and cost accuracy.
 _LEAST_ROUNDED_CLASSES, _LEAST_ROUNDED_HIDDEN = 4096, 512
-# Under these precisions, the products of the unfused loss stay in bfloat16.
-_BFLOAT16_PRECISIONS = (
+# Under these precisions, the products of the unfused loss stay in half precision.
+_HALF_PRECISIONS = (
     *(None, "default", "fastest", "bfloat16", lax.Precision.DEFAULT),
     *("high", "bfloat16_3x", "tensorfloat32", lax.Precision.HIGH),
     *("DEFAULT", lax.DotAlgorithmPreset.DEFAULT),
@@ -32,23 +32,34 @@ class Head(NamedTuple):
     bias: Tree
 
 
-def first_classes(array: Array, classes: int, axis: int) -> Array:
-    """Cuts or pads an axis to this length."""
-    if (length := array.shape[axis]) == classes:
-        return array
-    widths = [(0, (classes - length) * (i == axis % array.ndim), 0) for i in range(array.ndim)]
-    return lax.pad(array, jnp.zeros((), array.dtype), widths)
+class LogitGradient(NamedTuple):
+    """A gradient of rows of logits: `factor * body`, and `at_label` more at each row's label."""
+
+    body: Array
+    factor: Array | None = None
+    at_label: Array | None = None
+
+    def scaled(self, rows: Array) -> Array:
+        return rows if self.factor is None else self.factor * cast(rows, self.factor.dtype)
+
+    def times(self, scale: Array) -> "LogitGradient":
+        return LogitGradient(self.body, self.scaled(scale))
 
 
 @Dispatched
 def product(
     a: Array, b: Array, *, axes: tuple[Axes, Axes], precision: PrecisionLike, dtype: np.dtype
 ) -> Array:
-    """Contracts `axes` of two arrays of one dtype, and returns the result in `dtype`.
+    """Contracts `axes` of two arrays, and returns the result in `dtype`.
 
-    Half precision is widened first. A platform may multiply it as it is, where that is safe.
+    Half precision is widened first. A platform may multiply it as it is, where that is safe. The
+    dtypes are equal, or float16 and a float32 that the platform may round under a scale.
     """
     return cast(lax.dot_general(widened(a), widened(b), (axes, ((), ())), precision), dtype)
+
+
+def with_bias(z: Array, bias: Array | None) -> Array:
+    return z if bias is None else z + cast(bias, z.dtype)
 
 
 def _outer_products(
@@ -91,7 +102,7 @@ class Products(NamedTuple):
         dtype, classes = head.kernel.dtype, head.kernel.shape[not transposed]
         dtype = asked if asked is not None and asked.itemsize < dtype.itemsize else dtype
         narrow = head.x.dtype == dtype and dtype.itemsize == 2 and wide == np.float32
-        rounds = narrow and dtype == jnp.bfloat16 and _keeps_bfloat16(precision)
+        rounds = narrow and _keeps_half(precision)
         hidden = head.x.shape[-1]
         rounds = rounds and isinstance(classes * hidden, int)
         rounds = rounds and (classes >= _LEAST_ROUNDED_CLASSES or hidden >= _LEAST_ROUNDED_HIDDEN)
@@ -103,30 +114,35 @@ class Products(NamedTuple):
         """The kernel's axis of classes."""
         return -2 if self.transposed else -1
 
-    def padded(self, head: Head, classes: int) -> Head:
-        """Appends classes of zeros, up to so many."""
-        bias = None if head.bias is None else first_classes(head.bias, classes, -1)
-        return Head(head.x, first_classes(head.kernel, classes, self.class_axis), bias)
+    def resized(self, head: Head, classes: int) -> Head:
+        """Cuts a head, or its gradient, to so many classes, or appends classes of zeros."""
+        kernel = jax.tree.map(lambda kernel: resized(kernel, classes, self.class_axis), head.kernel)
+        return Head(
+            head.x, kernel, jax.tree.map(lambda bias: resized(bias, classes, -1), head.bias)
+        )
+
+    def narrowed(self, operand: Array) -> Array:
+        """Rounds for a backward product. Float16 has too little range, so `product` must do it."""
+        is_left = self.backward == np.float16 and operand.dtype == self.wide
+        return operand if is_left else cast(operand, self.backward)
 
     def logits(self, head: Head) -> Array:
-        z = self._contract(head.x, head.kernel, int(self.transposed), self.forward)
-        return z if head.bias is None else z + cast(head.bias, self.wide)
+        x, kernel = cast(head.x, self.forward), cast(cast(head.kernel, self.operand), self.forward)
+        axes = (x.ndim - 1,), (int(self.transposed),)
+        z = product(x, kernel, axes=axes, precision=self.precision, dtype=self.wide)
+        return with_bias(z, head.bias)
 
-    def d_x(self, d_logits: Array, kernel: Array) -> Array:
-        return self._contract(d_logits, kernel, int(not self.transposed), self.backward)
-
-    def scaled_d_x(self, scale: Array, d_logits: Array, kernel: Array) -> Array:
-        """Returns `scale * d_x`. To scale last rounds less, but needs `d_x` in float32."""
-        classes, hidden = d_logits.shape[-1], kernel.shape[int(self.transposed)]
-        if self.backward == self.wide or classes > 2 * hidden:
-            return scale * self.d_x(d_logits, kernel)
-        scaled = scale * cast(d_logits, self.wide)
-        return self._replace(wide=self.backward).d_x(scaled, kernel)
+    def d_x(self, d_logits: Array, kernel: Array, dtype: np.dtype | None = None) -> Array:
+        """Returns the gradient of `x`, unrounded unless a `dtype` is given."""
+        operands = self.narrowed(d_logits), cast(cast(kernel, self.operand), self.backward)
+        axes = (d_logits.ndim - 1,), (int(not self.transposed),)
+        result = self.backward if dtype is not None and dtype == self.backward else self.wide
+        return product(*operands, axes=axes, precision=self.precision, dtype=result)
 
     def d_kernel(self, x: Array, d_logits: Array, dtype: np.dtype) -> Array:
         """Returns the kernel's gradient in `dtype`, summed in `wide` and rounded once."""
         result = dtype if dtype == self.backward else self.wide
-        operands = cast(x, self.backward), cast(d_logits, self.backward)
+        operands = self.narrowed(x), self.narrowed(d_logits)
         return cast(_outer_products(*operands, self.transposed, self.precision, result), dtype)
 
     def d_kernel_of_groups(self, x: Array, d_logits: Array) -> Array:
@@ -136,20 +152,45 @@ class Products(NamedTuple):
         return self.d_kernel(x, d_logits, self.wide)
 
     def add_d_kernel(self, total: Array, x: Array, d_logits: Array) -> Array:
-        operands = cast(x, self.backward), cast(d_logits, self.backward)
+        operands = self.narrowed(x), self.narrowed(d_logits)
         return add_outer_products(
             total, *operands, transposed=self.transposed, precision=self.precision
         )
 
-    def _contract(self, rows: Array, kernel: Array, axis: int, dtype: np.dtype) -> Array:
-        axes = (rows.ndim - 1,), (axis,)
-        operands = cast(rows, dtype), cast(cast(kernel, self.operand), dtype)
-        return product(*operands, axes=axes, precision=self.precision, dtype=self.wide)
 
+def add_corrections(
+    labels: Array,
+    at_label: Array,
+    rank_one: tuple[Array, Array] | None,
+    d: Head,
+    head: Head,
+    products: Products,
+) -> Head:
+    """Adds to a head's gradients `d` those from two parts of the logits' gradient, unrounded.
 
-def sum_of_groups(d_kernels: Array, dtype: np.dtype) -> Array:
-    """Finishes what `Products.d_kernel_of_groups` gives."""
-    return cast(jnp.sum(d_kernels, tuple(range(d_kernels.ndim - 2))), dtype)
+    One is `at_label` at each row's label. The other is a number per token times one per class.
+    """
+    (d_x, d_kernel, d_bias), axis = d, products.class_axis
+    labels, x = jnp.maximum(labels[..., 0], 0), cast(head.x, products.wide)
+    if d_x is not None:
+        rows = jnp.moveaxis(head.kernel, axis, 0).at[labels].get(mode="promise_in_bounds")
+        d_x += at_label * cast(widened(cast(rows, products.operand)), products.wide)
+    if d_kernel is not None:
+        d_kernel = (
+            jnp.moveaxis(d_kernel, axis, 0).at[labels].add(at_label * x, mode="promise_in_bounds")
+        )
+        d_kernel = jnp.moveaxis(d_kernel, 0, axis)
+    if d_bias is not None:
+        d_bias = d_bias.ravel().at[labels].add(at_label[..., 0]).reshape(d_bias.shape)
+    if rank_one is None:
+        return Head(d_x, d_kernel, d_bias)
+    per_token, per_class = rank_one[0], resized(rank_one[1], head.kernel.shape[axis], -1)
+    if d_x is not None:
+        d_x += per_token * products.d_x(per_class, head.kernel)
+    if d_kernel is not None:
+        outer = jnp.outer(per_class, jnp.sum(per_token * x, range(x.ndim - 1)))
+        d_kernel += jnp.moveaxis(outer, 0, axis)
+    return Head(d_x, d_kernel, None if d_bias is None else d_bias + jnp.sum(per_token) * per_class)
 
 
 def projected(x: Array, a: Array, precision: PrecisionLike, dtype: np.dtype | None) -> Array:
@@ -160,7 +201,7 @@ def projected(x: Array, a: Array, precision: PrecisionLike, dtype: np.dtype | No
     return cast(product, x.dtype if dtype is not None or x.dtype == a.dtype else wide)
 
 
-def _keeps_bfloat16(precision: PrecisionLike) -> bool:
+def _keeps_half(precision: PrecisionLike) -> bool:
     asked = setting("jax_default_matmul_precision") if precision is None else precision
     both = asked if isinstance(asked, tuple) else (asked,)
-    return all(p in _BFLOAT16_PRECISIONS for p in both)
+    return all(p in _HALF_PRECISIONS for p in both)

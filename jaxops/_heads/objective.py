@@ -1,15 +1,17 @@
 """What a loss on rows of logits must provide, to run on whole logits or inside a fused head."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxops._base.opaque import computed_once
 from jaxops._base.trees import all_present, any_leaf, sum_of_present
 from jaxops._base.types import Shape, Tree
+from jaxops._heads.linear import Head, LogitGradient
 from jaxops._math.classes import Classes
 from jaxops._math.logits import Adjustment, Logits
 from jaxops._math.products import zero_absorbs_nan
@@ -65,6 +67,23 @@ class Given(NamedTuple):
             )
 
 
+class Operands(NamedTuple):
+    """The arrays of some heads and of a `Given`, by how they lie along the tokens. No kernel."""
+
+    per_token: Tree
+    broadcast: Tree
+
+    @classmethod
+    def of(cls, heads: Sequence[Head], given: Given) -> "Operands":
+        xs, _, biases = zip(*heads, strict=True)
+        return cls((xs, given.per_token), (biases, given.broadcast))
+
+    def with_kernels_of(self, heads: Sequence[Head]) -> tuple[tuple[Head, ...], Given]:
+        (xs, per_token), (biases, broadcast) = self
+        kernels = (head.kernel for head in heads)
+        return tuple(map(Head, xs, kernels, biases)), Given(*per_token, *broadcast)
+
+
 def is_per_token(leaf: Array) -> bool:
     """Whether a leaf of `Given.broadcast` differs between tokens, but not between classes."""
     return leaf.shape[-1:] == (1,) and leaf.size != 1
@@ -78,6 +97,10 @@ class Summary(NamedTuple):
     statistics: Tree = None  # These go to the caller.
 
 
+# Makes the logits from the stored products. After an array, it shares no work with other reads.
+Read = Callable[[Array | None], Sequence[Logits]]
+
+
 class Objective(abc.ABC):
     """A loss on rows of logits, and its gradient. It must be hashable.
 
@@ -85,6 +108,7 @@ class Objective(abc.ABC):
     """
 
     reads: ClassVar[Shape] = (0,)
+    has_shortcut: ClassVar[bool] = False
 
     def prepare(self, weights: Array, targets: Targets, classes: Classes, shape: Shape) -> Given:
         """Arranges what `weigh_rows` found for logits of `shape`. By default there is one term."""
@@ -106,6 +130,20 @@ class Objective(abc.ABC):
         It works entry by entry, since it may see only some of the classes. None is zero, also in
         the arguments.
         """
+
+    def shortcut(
+        self, read: Read, given: Given, dtype: np.dtype | None, width: int, needs_masked: bool
+    ) -> tuple[Summary, LogitGradient]:
+        """Returns what `summarize` and `pull_raw` would under the weights, in fewer passes.
+
+        It is never differentiated. With a `dtype`, it may factor the gradient: the body then has
+        that dtype and this `width`, and `rank_one` is left out.
+        """
+        raise NotImplementedError
+
+    def rank_one(self, given: Given) -> tuple[Array, Array] | None:
+        """Returns the part of the gradient that is a number per token times one per class."""
+        return None
 
     def read(
         self, raws: Sequence[Array], given: Given, classes: Classes, masked: Array | None = None

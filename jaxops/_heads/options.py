@@ -31,7 +31,7 @@ LowRank = tuple[Input, Input]
 
 
 class Options(NamedTuple):
-    """All that is static about a call of the engine. It fills in the last three fields itself."""
+    """All that is static about a call of the engine. The fields with defaults are found later."""
 
     transposed: tuple[bool, ...]  # For each head.
     precision: PrecisionLike
@@ -40,15 +40,23 @@ class Options(NamedTuple):
     chunk_size: int | None
     dtype: np.dtype | None
     adapted: bool  # Whether the last head is a low-rank adapter, whose logits join the first's.
-    token_shards: Shape | None  # For the last axes of the tokens, if an explicit mesh tells.
-    hidden_is_whole: bool  # Whether an explicit mesh tells that no kernel is split along it.
+    token_shards: Shape | None = None  # For the last axes of the tokens, if an explicit mesh tells.
+    hidden_is_whole: bool = False  # Whether such a mesh tells that no kernel is split along it.
     summed: bool = False
     devices: int | None = None  # None if no mesh tells.
     one_loss_per_token: bool = True
+    padding: int = 0  # The classes of zeros that the kernels end in.
 
     @property
     def possible_shards(self) -> int:
         return self.devices or jax.device_count()
+
+    def with_layout_of(self, heads: Sequence[Head]) -> "Options":
+        """Notes what the arrays' types say about an explicit mesh."""
+        of_x, *of_kernels = map(explicit_shards, (heads[0].x, *(head.kernel for head in heads)))
+        pairs = zip(of_kernels, self.transposed, strict=True)
+        is_whole = all(shards is not None and shards[flag] == 1 for shards, flag in pairs)
+        return self._replace(token_shards=(of_x or ())[:-1] or None, hidden_is_whole=is_whole)
 
     def products(self, heads: Sequence[Head]) -> tuple[Products, ...]:
         wide = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(heads)))
@@ -74,7 +82,8 @@ class Options(NamedTuple):
         return [logits[0] + logits[-1], *logits[1:-1]] if self.adapted else list(logits)
 
     def logits_shape(self, heads: Sequence[Head], index: int = 0) -> Shape:
-        return *heads[index].x.shape[:-1], heads[index].kernel.shape[not self.transposed[index]]
+        classes = heads[index].kernel.shape[not self.transposed[index]] - self.padding
+        return *heads[index].x.shape[:-1], classes
 
 
 def check_vector(name: str, array: Array | None, length: int, classes: Classes) -> Array | None:
@@ -116,14 +125,7 @@ def check_heads(
         heads = *heads, _check_low_rank(low_rank, hidden, length, dtype)
         transposed = *transposed, False
     chosen = as_precision(precision), classes, optimize, chunk_size, dtype, adapted
-    return heads, Options(transposed, *chosen, *_known_layout(heads, transposed))
-
-
-def _known_layout(heads: Sequence[Head], transposed: Sequence[bool]) -> tuple[Shape | None, bool]:
-    of_x, *of_kernels = map(explicit_shards, (heads[0].x, *(head.kernel for head in heads)))
-    pairs = zip(of_kernels, transposed, strict=True)
-    is_whole = all(shards is not None and shards[flag] == 1 for shards, flag in pairs)
-    return (of_x or ())[:-1] or None, is_whole
+    return heads, Options(transposed, *chosen)
 
 
 def _check_low_rank(low_rank: object, hidden: int, classes: int, dtype: np.dtype | None) -> Head:

@@ -17,11 +17,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._base.arrays import with_rank
-from jaxops._base.chunks import Chunk, Grouping, walk_chunks
+from jaxops._base.chunks import Grouping, largest_in_batch
 from jaxops._base.sharding import automatic_axis_sizes
-from jaxops._base.types import Shape, Tree
+from jaxops._base.types import Tree
 from jaxops._heads.linear import Head
-from jaxops._heads.objective import Given, is_per_token
+from jaxops._heads.objective import Given, Operands, is_per_token
 from jaxops._heads.options import Options
 
 
@@ -49,17 +49,6 @@ def _grouping(options: Options, x: Array) -> Grouping:
     elif devices in groups[:-1] and len(automatic_axis_sizes(x)) < 2:
         groups = (*groups[:-1], 1)  # The batch can take the mesh's only axis.
     return Grouping(shape, groups)
-
-
-@jax.custom_batching.custom_vmap
-def _largest(counts: Array) -> Array:
-    return jnp.max(counts)
-
-
-@_largest.def_vmap
-def _largest_of_batch(_: int, __: object, counts: Array) -> tuple[Array, bool]:
-    """A loop whose length is mapped would copy all that it carries at every step."""
-    return _largest(counts), False
 
 
 def _over_groups(f: Callable[..., Array], rows: Array, *others: Array) -> Array:
@@ -103,7 +92,7 @@ class Packing(NamedTuple):
         skippable = grouping.split(skippable, -2)[..., 0]
         counted, skipped = (jnp.cumsum(flags, -1, jnp.int32) for flags in (~skippable, skippable))
         places = jnp.where(skippable, counted[..., -1:] + skipped, counted) - 1
-        return cls(grouping, places, jnp.maximum(_largest(counted[..., -1]), 1))
+        return cls(grouping, places, jnp.maximum(largest_in_batch(counted[..., -1]), 1))
 
     def pack(self, heads: Sequence[Head], given: Given) -> tuple[tuple[Head, ...], Given]:
         order = _over_groups(_inverse, self.places)
@@ -118,47 +107,13 @@ class Packing(NamedTuple):
                 )
             return with_rank(array.ravel(), order.ndim + 1) if array.ndim else array
 
-        xs, tokens = repeat_first_row(
-            jax.tree.map(packed, ([h.x for h in heads], given.tokens)), self.needed
-        )
-        biases, broadcast = jax.tree.map(shared, ([h.bias for h in heads], given.broadcast))
-        heads = tuple(map(Head, xs, (head.kernel for head in heads), biases))
-        return heads, Given(jax.tree.map(packed, given.weights), tokens, *broadcast)
+        per_token, broadcast = Operands.of(heads, given)
+        per_token = repeat_first_row(jax.tree.map(packed, per_token), self.needed)
+        heads, found = Operands(per_token, jax.tree.map(shared, broadcast)).with_kernels_of(heads)
+        return heads, found._replace(weights=jax.tree.map(packed, given.weights))
 
     def unpack(self, array: Array) -> Array:
         """Restores the order of the tokens. A sum over them stays as it is."""
         if not array.ndim:
             return array
         return self.grouping.merge(_over_groups(_permuted, self.places, array), -2)
-
-
-def rows_per_step(tokens: Shape, least: int, options: Options) -> int:
-    """Returns a chunk's size in each group: small, since the needed rows are rounded up to it."""
-    groups = math.prod(tokens[:-1])
-    if options.chunk_size is not None:
-        return options.chunk_size // groups
-    return max(least * (options.devices or 1) // groups, tokens[-1] // 16, 128) // 128 * 128
-
-
-def sum_over_counted(
-    step: Callable[[Tree, Tree, Chunk], tuple[Tree, Tree]],
-    inputs: Tree,
-    totals: Tree,
-    needed: Array,
-    size: int,
-) -> tuple[Tree, Tree]:
-    """Calls `step(inputs, totals, chunk)` on chunks of packed rows, up to `needed`.
-
-    It returns the chunk's new totals, and arrays to be summed over the chunks. An input that is
-    the same for all tokens reaches it whole.
-    """
-    rows = max(array.shape[-2] for array in jax.tree.leaves(inputs) if array.ndim)
-
-    def on_chunk(totals: Tree, chunk: Chunk) -> tuple[Tree, Tree]:
-        def take(array: Array) -> Array:
-            return chunk.take(array, -2) if array.ndim and array.shape[-2] == rows else array
-
-        parts, sums = step(jax.tree.map(take, inputs), jax.tree.map(take, totals), chunk)
-        return jax.tree.map(lambda whole, part: chunk.put(whole, part, -2), totals, parts), sums
-
-    return walk_chunks(on_chunk, totals, rows, size, needed=needed)

@@ -99,8 +99,7 @@ def _costs(log_p: Array, focal_gamma: Array | None) -> Declared:
     return (-log_p, (1, None)) if focal_gamma is None else _focal.declaration(-log_p, focal_gamma)
 
 
-def _z_loss_root(denominator: SplitDenominator, given: Given) -> Array:
-    log_total = denominator.log_total
+def z_loss_root(log_total: Array, given: Given) -> Array:
     return cleared(log_total, given.weights.z_loss == 0, ~jnp.isfinite(log_total))
 
 
@@ -163,7 +162,7 @@ class CrossEntropy(Objective):
             terms = terms._replace(spread=spread)
             total_mass = z.classes.sum(mass * slopes) + jnp.zeros_like(spread)
         if given.weights.z_loss is not None:
-            terms = terms._replace(z_loss=_z_loss_root(denominator, given) ** 2)
+            terms = terms._replace(z_loss=z_loss_root(denominator.log_total, given) ** 2)
         return Summary(terms, (softmax or denominator, total_mass), statistics)
 
     def pull(
@@ -199,7 +198,7 @@ class CrossEntropy(Objective):
                 d_gamma = sum_of_present(d_gamma, g.spread * mass * in_gamma)
         if g.z_loss is not None:
             d_log_total = sum_of_present(
-                d_log_total, g.z_loss * 2 * _z_loss_root(denominator, given)
+                d_log_total, g.z_loss * 2 * z_loss_root(denominator.log_total, given)
             )
         if d_log_total is not None:
             parts.append(d_log_total / total * e)

@@ -11,7 +11,7 @@ else their mixture. With `gap = log(M / A)`:
 import dataclasses
 import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -117,14 +117,9 @@ class Divergence(Objective):
     def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
         denominators = [SplitDenominator.of(z.values, z.peak(), z.classes) for z in logits]
         sides = self._sides(logits, denominators)
-        parts = [side and logits[0].classes.sum(side.terms) for side in sides]
-        loss = sum_of_present(
-            *(
-                s.weight * part
-                for s, part in zip(sides, parts, strict=True)
-                if s and part is not None
-            )
-        )
+        parts: list[Tree] = [side and logits[0].classes.sum(side.terms) for side in sides]
+        pairs = zip(sides, parts, strict=True)
+        loss = sum_of_present(*(side.weight * part for side, part in pairs if side))
         return Summary(loss, (denominators, parts))
 
     def pull(
@@ -319,5 +314,6 @@ def linear_distillation_loss(
         raise ValueError("`ignore_index` and `label_weight` need `labels`. Pass them too.")
     divergence = _check_beta(beta)
     objective = Distillation(divergence) if "label_weight" in scalars else divergence
-    given = labels, ignore_index, None, sample_weights, where, scalars
-    return loss_on_heads("linear_distillation_loss", objective, heads, options, reduction, *given)
+    given: dict[str, Any] = {"labels": labels, "ignore_index": ignore_index, "where": where}
+    given |= {"sample_weights": sample_weights, "scalars": scalars}
+    return loss_on_heads("linear_distillation_loss", objective, heads, options, reduction, **given)

@@ -70,7 +70,7 @@ def loss_on_logits(
     classes, shape = Classes((axis,)), logits[0].shape
 
     def weighted_losses(logits: tuple[Array, ...], targets: Targets, dtype: np.dtype) -> Weighted:
-        weights, targets, divisor = weigh_rows(targets, classes, shape, reduction, dtype)
+        weights, targets, divisor, *_ = weigh_rows(targets, classes, shape, reduction, dtype)
         logits = tuple(cast(z, dtype) for z in logits) if dtype == np.float64 else logits
         given = objective.prepare(weights, targets, classes, shape)
         return _weighted_terms(objective, logits, given, classes), divisor, None

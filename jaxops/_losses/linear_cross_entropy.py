@@ -10,7 +10,8 @@ from jax.typing import DTypeLike
 from jaxops._base.checks import as_bool
 from jaxops._base.types import Input
 from jaxops._heads.options import LowRank, Optimize
-from jaxops._losses.cross_entropy import CrossEntropy, TokenStats
+from jaxops._losses.cross_entropy import TokenStats
+from jaxops._losses.label_pivot import HeadCrossEntropy
 from jaxops._losses.on_heads import HeadKeywords, head_loss
 from jaxops._losses.targets import Reduction
 
@@ -65,8 +66,8 @@ def linear_cross_entropy(
     \frac{d\ell}{dW} = x^\top \frac{d\ell}{dz}$$
 
     Logits and sums accumulate in float32, no gradient is filtered out, and float16 loss scaling
-    works. With bfloat16 inputs at default precision, the logits' gradient may be rounded to
-    bfloat16, as unfused code does. A gradient that nobody asks for costs nothing. The edges, and
+    works. With half-precision inputs at default precision, the logits' gradient may be rounded to
+    their dtype, as unfused code does. A gradient that nobody asks for costs nothing. The edges, and
     the options not listed here, are those of `cross_entropy`.
 
     Tokens that are ignored, or masked by booleans or integers, are not multiplied at all. The
@@ -107,5 +108,5 @@ def linear_cross_entropy(
         2.3026
     """
     arguments: dict[str, Any] = dict(locals())
-    objective = CrossEntropy(as_bool("return_stats", arguments.pop("return_stats")))
+    objective = HeadCrossEntropy(as_bool("return_stats", arguments.pop("return_stats")))
     return head_loss("linear_cross_entropy", objective, **arguments)

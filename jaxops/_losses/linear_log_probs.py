@@ -16,6 +16,7 @@ from jaxops._base.types import Input, Tree
 from jaxops._heads.objective import Given, Summary
 from jaxops._heads.options import LowRank, Optimize
 from jaxops._losses.cross_entropy import CrossEntropy, Terms, TokenStats, token_stats
+from jaxops._losses.label_pivot import HeadCrossEntropy
 from jaxops._losses.on_heads import HeadKeywords, head_loss
 from jaxops._math.logits import Logits, around_prediction
 
@@ -23,16 +24,6 @@ from jaxops._math.logits import Logits, around_prediction
 @functools.partial(jnp.vectorize, signature="(n),(k),(k)->(n)")
 def _added_at(row: Array, places: Array, amounts: Array) -> Array:
     return row.at[places].add(amounts, mode="promise_in_bounds")
-
-
-def _places_in(rising: Array, values: Array) -> Array:
-    """Bisects. On JAX 0.12.1, `jnp.searchsorted` cannot be lowered inside an opaque function."""
-    length, places = rising.shape[0], jnp.zeros_like(values)
-    for bit in reversed(range(length.bit_length() if isinstance(length, int) else 30)):
-        further = jnp.minimum(places + 2**bit, length - 1)
-        fits = rising.at[further].get(mode="promise_in_bounds") <= values
-        places = jnp.where(fits, further, places)
-    return places
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +36,7 @@ class SeveralLabels(CrossEntropy):
 
     def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
         (z,) = logits
-        softmax = around_prediction(z, z.classes.first_largest(z.unscaled))
+        softmax = around_prediction(z)
         log_p = softmax.denominator.log_probabilities(z.at(given.tokens))
         statistics = token_stats(softmax, log_p) if self.with_statistics else None
         return Summary(Terms(-log_p), (softmax, None), statistics)
@@ -71,7 +62,7 @@ class SeveralLabels(CrossEntropy):
         (d_z,), _ = super().pull(logits, given._replace(tokens=softmax.pivot), saved, None, d_rows)
 
         present = jnp.asarray(z.indices).ravel()  # They rise, with gaps if the vocabulary is split.
-        places = _places_in(present, labels)
+        places = jnp.minimum(jnp.searchsorted(present, labels), present.size - 1)
         found = present.at[places].get(mode="promise_in_bounds") == labels
         return [_added_at(d_z, places, jnp.where(found, d_others, 0))], None
 
@@ -142,7 +133,7 @@ def linear_log_probs(
     label_axes = shape[-1:] if len(shape) == as_array("x", x).ndim else ()
     if label_axes == (0,):
         raise ValueError(f"`labels` must name at least one class per token, got shape {shape}.")
-    objective = (CrossEntropy if label_axes in ((), (1,)) else SeveralLabels)(return_stats)
+    objective = (HeadCrossEntropy if label_axes in ((), (1,)) else SeveralLabels)(return_stats)
     # A log-probability is a loss under a weight of -1.
     arguments |= {"reduction": "none", "sample_weights": -1.0, "label_axes": label_axes}
     found = head_loss("linear_log_probs", objective, **arguments)

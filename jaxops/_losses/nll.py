@@ -76,7 +76,7 @@ def _nll_loss(
     classes = Classes((axis,))
 
     def weighted_losses(x: Array, targets: Targets, dtype: np.dtype) -> Weighted:
-        weights, targets, divisor = weigh_rows(targets, classes, x.shape, reduction, dtype)
+        weights, targets, divisor, *_ = weigh_rows(targets, classes, x.shape, reduction, dtype)
         assert targets.labels is not None
         losses = _losses(x, targets.labels, weights == 0, classes, log_probs)
         return zero_absorbs_nan(weights, losses), divisor, None

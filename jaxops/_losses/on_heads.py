@@ -16,7 +16,6 @@ from jaxops._base.checks import (
     as_array,
     is_floating,
     nan_unless,
-    shape_of,
 )
 from jaxops._base.compiling import always_jit
 from jaxops._base.types import Input, Shape, Tree
@@ -30,12 +29,11 @@ from jaxops._losses.targets import (
     Reduction,
     as_targets,
     check_labels,
-    check_per_token,
     check_scalars,
     check_weights,
     check_where,
 )
-from jaxops._losses.weights import aligned, in_dtype, weigh_rows
+from jaxops._losses.weights import validity_of, weigh_rows
 from jaxops._math.products import cleared, zero_absorbs_nan
 
 _LARGEST_SAFE = 1e18  # Activations below this cannot overflow a float32 logit by themselves.
@@ -68,20 +66,19 @@ def _loss_on_heads(
     weights_are_constant: bool,
 ) -> Tree:
     classes, shape = options.classes, options.logits_shape(heads)
-    may_mask = bool(jax.tree.leaves(targets[1:4]))  # By `ignore_index`, or by either weights.
+    masking = targets.ignore_index, targets.class_weights, targets.sample_weights
     may_skip = weights_are_constant or targets.ignore_index is not None
-    options = options._replace(summed=reduction != "none")
+    options = options.with_layout_of(heads)._replace(summed=reduction != "none")
 
     def weighted_losses(heads: tuple[Head, ...], targets: Targets, dtype: np.dtype) -> Weighted:
-        unscaled, skippable = aligned(targets, classes, shape, dtype)
-        masked = jnp.asarray(unscaled.sample_weights) == 0  # Whatever the class weights are.
+        found = weigh_rows(targets, classes, shape, reduction, dtype)
+        weights, targets, divisor, masked, skippable = found
         skippable = masked if weights_are_constant else skippable
-        weights, targets, divisor = weigh_rows(targets, classes, shape, reduction, dtype)
         given = objective.prepare(weights, targets, classes, shape)
         if divisor is not None:  # With it in the weights, a stored gradient is rounded only once.
             given = given._replace(weights=jax.tree.map(lambda w: w / divisor, given.weights))
         heads, adapter = heads[: options.outputs], heads[options.outputs :]
-        if may_mask:
+        if jax.tree.leaves(masking):
             heads, given, is_cleared = _without_masked_nan(heads, given, dtype)
             masked |= is_cleared
         for a, b, _ in adapter:
@@ -116,7 +113,7 @@ def _shown(statistic: Array, masked: Array, targets: Targets) -> Array:
     masked, is_good = (jnp.all(each, axes, keepdims=True) for each in (masked, is_good))
     if not is_floating(dtype := statistic.dtype):
         return jnp.where(masked, -1, statistic)
-    validity = in_dtype(targets.scalars, dtype)[1] * nan_unless(is_good, dtype)
+    validity = validity_of(targets.scalars, dtype) * nan_unless(is_good, dtype)
     return zero_absorbs_nan(cast(~masked, dtype) * validity, statistic)
 
 
@@ -126,14 +123,14 @@ def loss_on_heads(
     heads: tuple[Head, ...],
     options: Options,
     reduction: Reduction,
-    *given: Any,
     label_axes: Shape = (),
+    **given: Any,
 ) -> Tree:
     """Computes a loss of checked heads. `given` are the arguments of `as_targets`.
 
     The labels have the shape of the tokens, and then `label_axes`.
     """
-    targets, classes, weights = as_targets(*given), options.classes, given[3]
+    targets, classes, weights = as_targets(**given), options.classes, given["sample_weights"]
     *tokens, length = options.logits_shape(heads)
     samples = *tokens, *label_axes
     targets = targets._replace(
@@ -175,12 +172,17 @@ def head_loss(
     """
     scalars = {name: options.pop(name) for name in SCALAR_OPTIONS if name in options}
     heads, checked = check_heads({"": (x, kernel, bias, transposed)}, **options)
-    per_token = {}
-    if shape_of(scalars.get("temperature")):
-        tokens = heads[0].x.shape[:-1]
-        per_token["temperature"] = check_per_token(
-            "temperature", scalars.pop("temperature"), tokens
-        )
-    scalars = check_scalars(**scalars) | per_token
-    given = as_array("labels", labels), ignore_index, class_weights, sample_weights, where, scalars
-    return loss_on_heads(name, objective, heads, checked, reduction, *given, label_axes=label_axes)
+    return loss_on_heads(
+        name,
+        objective,
+        heads,
+        checked,
+        reduction,
+        label_axes,
+        labels=as_array("labels", labels),
+        ignore_index=ignore_index,
+        class_weights=class_weights,
+        sample_weights=sample_weights,
+        where=where,
+        scalars=check_scalars(heads[0].x.shape[:-1], **scalars),
+    )

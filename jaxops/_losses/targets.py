@@ -21,6 +21,7 @@ from jaxops._base.checks import (
     check_option,
     concrete,
     is_floating,
+    shape_of,
 )
 from jaxops._base.types import Input, Real, Shape
 from jaxops._heads.objective import Targets
@@ -172,18 +173,21 @@ def _saturated(integers: Any) -> Any:
     return np.clip(integers, np.iinfo(narrow).min, np.iinfo(narrow).max).astype(narrow)
 
 
-def check_scalars(**given: Input | None) -> dict[str, Array]:
+def check_scalars(tokens: Shape | None = None, /, **given: Input | None) -> dict[str, Array]:
+    """Returns the options that are on. A temperature may differ between `tokens` of this shape."""
     scalars = {}
     for name, value in given.items():
         domain, off = SCALAR_OPTIONS[name]
-        if value is not None or off is not None:
+        if tokens is not None and name == "temperature" and shape_of(value):
+            scalars[name] = _check_per_token(name, value, tokens)
+        elif value is not None or off is not None:
             checked = as_scalar(name, value, domain)
             if type(checked) is not float or checked != off:
                 scalars[name] = checked
     return scalars
 
 
-def check_per_token(name: str, value: Input, tokens: Shape) -> Array:
+def _check_per_token(name: str, value: Any, tokens: Shape) -> Array:
     """Checks an option that differs between tokens, and gives it the rank of the logits."""
     array = as_parameter(name, value, SCALAR_OPTIONS[name][0])
     if array.ndim != len(tokens):

@@ -4,6 +4,7 @@ A sample of weight 0 is *masked*. It is *skippable* if that weight needs no grad
 """
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +16,8 @@ from jaxops._base.checks import (
     is_floating,
     nan_unless,
 )
-from jaxops._base.types import Real, Shape
+from jaxops._base.trees import all_present
+from jaxops._base.types import Shape
 from jaxops._heads.objective import Targets
 from jaxops._losses.targets import LEAST_NET_WEIGHT, SCALAR_OPTIONS, Reduction
 from jaxops._math.classes import Classes
@@ -40,21 +42,10 @@ def harmless_if_unused(option: Array, domain: Domain, masked: Array) -> Array:
     return cleared(option, jnp.all(masked, readers, keepdims=True), ~domain.contains(option), 1)
 
 
-def for_counted_samples(scalars: Mapping[str, Array], masked: Array) -> dict[str, Array]:
-    """Applies `harmless_if_unused` to each of a loss's options."""
-    return {
-        name: harmless_if_unused(value, SCALAR_OPTIONS[name][0], masked)
-        for name, value in scalars.items()
-    }
-
-
-def in_dtype(scalars: Mapping[str, Real], dtype: np.dtype) -> tuple[dict[str, Array], Array]:
-    """Returns the options, and a factor that is NaN if one of them is invalid."""
-    converted = {name: cast(value, dtype) for name, value in scalars.items()}
-    valid = True
-    for name, value in converted.items():
-        valid &= SCALAR_OPTIONS[name][0].contains(value)
-    return converted, nan_unless(valid, dtype)
+def validity_of(scalars: Mapping[str, Array], dtype: np.dtype) -> Array:
+    """Returns a factor that is NaN if one of a loss's options is invalid."""
+    flags = (SCALAR_OPTIONS[name][0].contains(value) for name, value in scalars.items())
+    return nan_unless(all_present(True, *flags), dtype)
 
 
 def weigh_samples(
@@ -78,12 +69,14 @@ def weigh_samples(
         total = jnp.where(size == 0, 1, total)
         unit = 0.5 * inverse_power_of_two(jnp.abs(total))
         weights, divisor = jnp.where(size == 0, 0, weights) * unit, total * unit * validity
-    scalars, _ = in_dtype(scalars, weights.dtype)
-    scalars, validity = in_dtype(for_counted_samples(scalars, weights == 0), weights.dtype)
-    return weights * validity, scalars, divisor
+    scalars = {
+        name: harmless_if_unused(cast(value, weights.dtype), SCALAR_OPTIONS[name][0], weights == 0)
+        for name, value in scalars.items()
+    }
+    return weights * validity_of(scalars, weights.dtype), scalars, divisor
 
 
-def aligned(
+def _aligned(
     targets: Targets, classes: Classes, shape: Shape, dtype: np.dtype
 ) -> tuple[Targets, Array]:
     """Gives the targets the rank of logits of `shape`, and returns the skippable samples too.
@@ -115,24 +108,31 @@ def aligned(
     return Targets(labels, None, class_weights, weights, where, scalars), skippable
 
 
+class RowWeights(NamedTuple):
+    """How much each row counts. All have the rank of the logits."""
+
+    weights: Array  # With that of the label's class. NaN for a bad label.
+    targets: Targets  # They keep the two factors apart, since smoothing spreads the class weights.
+    divisor: Array | None  # A mean's.
+    masked: Array  # By its own weight or by `ignore_index`, whatever the class weights are.
+    skippable: Array
+
+
 def weigh_rows(
     targets: Targets, classes: Classes, shape: Shape, reduction: Reduction, dtype: np.dtype
-) -> tuple[Array, Targets, Array | None]:
-    """Returns each row's weight, the `aligned` targets and a mean's divisor.
-
-    A row's weight includes that of its label's class, and is NaN for a bad label. The targets keep
-    the two factors apart, because smoothing spreads the class weights over all classes.
-    """
-    targets, skippable = aligned(targets, classes, shape, dtype)
+) -> RowWeights:
+    """Finds the weights of the rows of logits of `shape`."""
+    targets, skippable = _aligned(targets, classes, shape, dtype)
     labels, _, class_weights, weights, where, scalars = targets
     assert weights is not None
+    masked = weights == 0
     validity = of_label = unit = jnp.ones((), dtype)
     indices = None if labels is None or is_floating(labels.dtype) else labels
     if indices is not None:
         validity = nan_unless(indices >= 0, dtype)
     if indices is not None and class_weights is not None:
         of_label = jnp.where(skippable, 0, classes.pick(class_weights, indices))
-        of_label = cleared(of_label, weights == 0, ~jnp.isfinite(of_label))
+        of_label = cleared(of_label, masked, ~jnp.isfinite(of_label))
         if reduction == "mean":
             # The vector's own unit depends on no label, so `vmap` does not copy the vector.
             finite = jnp.where(jnp.isfinite(class_weights), class_weights, 0)
@@ -143,4 +143,4 @@ def weigh_rows(
     weights, scalars, divisor = weigh_samples(weights, scalars, weights.shape, reduction, of_label)
     weights = weights * validity
     targets = Targets(labels, None, class_weights, weights * unit, where, scalars)
-    return weights * of_label, targets, divisor
+    return RowWeights(weights * of_label, targets, divisor, masked, skippable)

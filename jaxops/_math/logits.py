@@ -75,12 +75,16 @@ class Logits:
         """Returns True in each row at the class with that row's number."""
         return jnp.asarray(self.indices) == numbers
 
-    def at(self, labels: Array) -> Array:
-        """Returns each row's labelled entry."""
-        picked = self.classes.pick(
+    def only(self, labels: Array) -> "Logits":
+        """Returns each row's labelled entry, as a row of its own."""
+        raw = self.classes.pick(
             self.raw if self.adjustment.where is None else self.unscaled, labels
         )
-        return computed_once(self.adjustment._replace(where=None)(picked, self.masked))
+        return Logits(raw, self.adjustment._replace(where=None), self.classes, None, self.masked)
+
+    def at(self, labels: Array) -> Array:
+        """Returns each row's labelled entry."""
+        return computed_once(self.only(labels).values)
 
     def peak(self) -> Array:
         """Returns each row's largest entry, as a constant."""
@@ -126,11 +130,15 @@ def around_label(logits: Logits, labels: Array) -> PivotedSoftmax:
     return _around(logits, peak, entry, labels)
 
 
-def around_prediction(logits: Logits, labels: Array) -> PivotedSoftmax:
-    """Takes the largest logit as the pivot, so that a tiny entropy stays accurate too."""
+def around_prediction(logits: Logits, labels: Array | None = None) -> PivotedSoftmax:
+    """Takes the largest logit as the pivot, so that a tiny entropy stays accurate too.
+
+    Without `labels`, the predictions stand for them.
+    """
     z, classes = logits.values, logits.classes
-    entry, peak = _entry_and_peak(logits, labels)
     predictions = classes.first_largest(logits.unscaled)
+    labels = predictions if labels is None else labels
+    entry, peak = _entry_and_peak(logits, labels)
     top = logits.at(predictions)
     found = _around(logits, peak, top, predictions)
     rest = found.denominator.rest

@@ -41,10 +41,11 @@ CALLER_OF = {name: BY_NAME[label] for label, names in CALLERS.items() for name i
 
 # The others change only a head that is large, sharded or in half precision.
 HEADS = dict.fromkeys(
-    ["take_part", "put_part", "product"], ((64, 8, 4096), "bfloat16", {"chunk_size": 16})
+    ["take_part", "put_part", "product", "to_be_overwritten"],
+    ((64, 8, 4096), "bfloat16", {"chunk_size": 16}),
 )
 HEADS["in_order"] = (8, 4, 8), "float32", {"optimize": "speed"}
-HEADS["sweep_tokens"] = HEADS["sweep_classes"] = (2048, 2, 4096), "float32", {"ignore_index": 0}
+HEADS["sweep_tokens"] = HEADS["recompute"] = (2048, 2, 4096), "float32", {"ignore_index": 0}
 HEADS["multiply_out"] = (2048, 2, 4096), "float32", {"ignore_index": 0, "optimize": "speed"}
 
 
@@ -69,6 +70,9 @@ def program_that_calls(name):
             *inputs,
             *labels,
         ]
+    if name == "to_be_overwritten":
+        alone = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "d"), jax.P())
+        inputs = jax.device_put(inputs, alone)
     if name == "in_order":
         inputs = jax.device_put(
             inputs, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
@@ -86,7 +90,7 @@ def program_that_calls(name):
     ],
 )
 def test_a_variant_agrees_with_the_plain_form(name, platform, monkeypatch):
-    monkeypatch.setattr("jaxops._heads.backward._LOGITS_PER_BLOCK", 1)
+    monkeypatch.setattr("jaxops._heads.tuning._LOGITS_PER_BLOCK", 1)
 
     def run(variants):
         f, arguments = program_that_calls(name)

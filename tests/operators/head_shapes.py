@@ -2,6 +2,8 @@
 
 import jax
 
+from tests.platforms import one_device
+
 
 def array(*shape, dtype="float32"):
     return jax.ShapeDtypeStruct(shape, dtype)
@@ -13,5 +15,5 @@ def head_arrays(tokens, hidden, words, dtype="float32"):
 
 
 def temporary_bytes(f, *arrays):
-    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "one")):
+    with one_device():
         return jax.jit(f).lower(*arrays).compile().memory_analysis().temp_size_in_bytes

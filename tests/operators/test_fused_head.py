@@ -11,7 +11,7 @@ import jaxops
 from benchmarks import heads
 from benchmarks.measuring import in_jax
 from tests.compiling import quick_jit
-from tests.platforms import cpu_only
+from tests.platforms import cpu_only, one_device
 
 
 def problem(tokens, hidden, vocabulary):
@@ -125,7 +125,7 @@ def test_a_masked_token_does_not_reach_the_kernel():
 
 def compiled(f, tokens, hidden=64, vocabulary=8192):
     shapes = [((tokens, hidden), "f"), ((hidden, vocabulary), "f"), ((tokens,), "i")]
-    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "one")):
+    with one_device():
         return jax.jit(f).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).compile()
 
 
@@ -200,7 +200,7 @@ def test_chunk_size_holds_with_several_unused_devices():
 @pytest.mark.parametrize("work", list(heads.ways_to_call()), ids=lambda work: next(iter(work.ours)))
 def test_however_it_is_called_it_needs_no_more_memory(work):
     """In a scan, both keep one sequence's results per step, so they tie."""
-    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "one")):
+    with one_device():
         ours, stock = (
             in_jax(work, f, run=False).facts["temporary_bytes"]
             for f in (*work.ours.values(), work.stock)

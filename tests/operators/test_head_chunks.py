@@ -12,7 +12,7 @@ import jaxops
 from catalog import definitions
 from tests.compiling import quick_jit
 from tests.contract.rows import assert_close, case
-from tests.platforms import VARIANTS, cpu_variants
+from tests.platforms import one_device, running_like
 
 # The plan, whether tokens are skipped, the dtype, the platform, and whether a mesh says 1 device.
 WAYS = list(
@@ -41,7 +41,7 @@ def test_a_random_cotangent(number, monkeypatch):
         return plan if any(map(any, wanted)) else "recompute", "a test says so"
 
     monkeypatch.setattr("jaxops._heads.engine.choose_plan", choose_plan)
-    monkeypatch.setattr("jaxops._heads.stored._SUMS_PER_BLOCK", 1)
+    monkeypatch.setattr("jaxops._heads.backward._SUMS_PER_BLOCK", 1)
     monkeypatch.setattr("jaxops._heads.linear._LEAST_ROUNDED_CLASSES", 1)
     # Sizes of its own keep each case from another's trace.
     tokens, hidden, words = (2, 19), 3, 4 * (150 + number) + is_alone
@@ -62,11 +62,7 @@ def test_a_random_cotangent(number, monkeypatch):
         y, pull = jax.vjp(losses, *arrays)
         return y, pull(cotangent)
 
-    alone = jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "d")) if is_alone else None
-    # A CPU cannot run every layout of a GPU's bfloat16 product. Its own variant equals it.
-    variants = {n: f for (n, its), f in VARIANTS.items() if its == platform}
-    variants["product"] = VARIANTS["product", "cpu"]
-    with cpu_variants(variants), alone or contextlib.nullcontext():
+    with running_like(platform), one_device() if is_alone else contextlib.nullcontext():
         y, gradients = jax.device_get(quick_jit(both_passes)(x, kernel, bias, weights))
 
     x, kernel, bias = map(np.float64, (x, kernel, bias))

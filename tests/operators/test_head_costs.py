@@ -48,9 +48,15 @@ def test_a_precision_for_float32_leaves_bfloat16_products_alone(plan, precision,
 
 
 @pytest.mark.parametrize("plan", PLANS)
+def test_a_float16_head_multiplies_in_float16(plan):
+    found = products(training_step(**PLANS[plan]), *head_arrays(256, 64, 4096, "float16"))
+    assert found == [("f16", "f16", "DEFAULT")] * (4 if plan == "recompute" else 3)
+
+
+@pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize(
     ("dtype", "words", "precision"),
-    [("bfloat16", 4096, "highest"), ("bfloat16", 4088, None), ("float16", 4096, None)],
+    [("bfloat16", 4096, "highest"), ("bfloat16", 4088, None), ("float16", 4096, "highest")],
 )
 def test_the_backward_products_that_must_be_float32(plan, dtype, words, precision):
     step = training_step(precision=precision, **PLANS[plan])
@@ -140,7 +146,8 @@ LARGE, FEW_TOKENS, SMALL = (8192, 1024, 32768), (512, 1024, 32768), (4096, 4096,
         ("recompute", LARGE, "float32", {"reduction": "none"}),
         ("recompute", LARGE, "float32", {"optimize": "memory"}),
         ("recompute", SMALL, "float32", {"optimize": "memory"}),
-        ("recompute", FEW_TOKENS, "float16", {}),
+        ("store", LARGE, "float16", {}),
+        ("recompute", FEW_TOKENS, "float16", {"precision": "highest"}),
         ("recompute", FEW_TOKENS, "float32", {"chunk_size": 64}),
         ("recompute", (2**17, 1024, 32768), "bfloat16", {"reduction": "none"}),
     ],

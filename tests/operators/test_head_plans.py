@@ -22,7 +22,7 @@ from tests.contract.meshes import MOVES_DATA, largest_result
 from tests.contract.results import results_of
 from tests.contract.rows import assert_close, case, each
 from tests.operators.head_cases import HEADS, PLANS, WORDS, with_every_option
-from tests.platforms import cpu_only, variants_of
+from tests.platforms import cpu_only, one_device, running_like, variants_of
 
 
 @pytest.mark.parametrize(
@@ -106,14 +106,15 @@ def test_four_devices(layout, plan, platform):
 
 @cpu_only
 @pytest.mark.parametrize(
-    ("name", "plan"),
+    ("name", "plan", "platform"),
     [
-        case(name, plan, always=i == j == 0)
+        case(name, plan, platform, always=i == j == 0)
         for i, name in enumerate(HEADS)
         for j, plan in enumerate(PLANS)
+        for platform in ("cpu", "gpu")
     ],
 )
-def test_a_vocabulary_split_inside_shard_map(name, plan):
+def test_a_vocabulary_split_inside_shard_map(name, plan, platform):
     op = with_every_option(name, plan, np.random.default_rng(2))
     kernel_spec = P("m") if op.options["transposed"] else P(None, "m")
     specs = dict.fromkeys(op.arguments, P()) | {"kernel": kernel_spec, "bias": P("m")}
@@ -127,9 +128,9 @@ def test_a_vocabulary_split_inside_shard_map(name, plan):
         on_shard, mesh=Mesh(jax.devices(), "m"), in_specs=(specs, P("m")), out_specs=P()
     )
     probe = Probe(lambda arguments: mapped(arguments, teacher), op.reference, op.arguments)
-    program = (
-        quick_jit(lambda a: (probe.function(a), probe.gradients(a))).lower(op.arguments).compile()
-    )
+    step = quick_jit(lambda a: (probe.function(a), probe.gradients(a)))
+    with variants_of(platform):
+        program = step.lower(op.arguments).compile()
     y, gradients = jax.device_get(program(op.arguments))
     assert_close(y, op.reference(op.arguments))
     assert_close(probe.slopes_from(gradients), [probe.expected(S), probe.expected(T)])
@@ -169,13 +170,13 @@ def test_export_with_a_symbolic_width_and_vocabulary(op):
     assert_close(gradients, quick_jit(run)(op.arguments)[1])
 
 
-def bfloat16_problem(tokens, hidden, words):
+def half_problem(tokens, hidden, words, dtype=jnp.bfloat16):
     rng = np.random.default_rng(0)
     x, kernel = (
         rng.normal(size=(tokens, hidden)),
         rng.normal(size=(hidden, words)) * 2 / hidden**0.5,
     )
-    return x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16), rng.integers(0, words, tokens)
+    return x.astype(dtype), kernel.astype(dtype), rng.integers(0, words, tokens)
 
 
 def plan_loss(plan):
@@ -185,17 +186,19 @@ def plan_loss(plan):
     )
 
 
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, case(jnp.float16, always=False)])
 @pytest.mark.parametrize(
     ("plan", "sizes"),
     [
-        case(plan, sizes, always=plan == "store" and sizes[0] == 127)
+        case(plan, sizes, always=plan != "recompute" and sizes == (127, 32, 4100))
         for plan in PLANS
         for sizes in [(127, 32, 4100), (300, 32, 4100), (1000, 32, 4100), (127, 512, 100)]
     ],
 )
-def test_bfloat16_is_no_further_from_float64_than_the_unfused_loss(plan, sizes):
-    """At these sizes, the logits' gradient is rounded to bfloat16."""
-    x, kernel, labels = bfloat16_problem(*sizes)
+def test_half_precision_is_no_further_from_float64_than_unfused(plan, sizes, dtype, platform):
+    """At these sizes, the logits' gradient is rounded."""
+    x, kernel, labels = half_problem(*sizes, dtype)
     with x64():
         truth = jax.value_and_grad(peers.HEAD.stock, (0, 1))(
             np.float64(x), np.float64(kernel), labels
@@ -210,15 +213,18 @@ def test_bfloat16_is_no_further_from_float64_than_the_unfused_loss(plan, sizes):
 
     def unfused(x, kernel, labels):
         # Left alone, the CPU's compiler would skip the rounding of the logits.
-        return peers.CROSS_ENTROPY.stock(jax.lax.reduce_precision(x @ kernel, 8, 7), labels)
+        logits = jax.lax.reduce_precision(x @ kernel, 8, jnp.finfo(dtype).nmant)
+        return peers.CROSS_ENTROPY.stock(logits, labels)
 
-    assert (errors(plan_loss(plan)) <= errors(unfused)).all()
+    with running_like(platform):
+        ours = errors(plan_loss(plan))
+    assert (ours <= errors(unfused)).all()
 
 
 @functools.cache
 def learning_curve(plan):
     """A bfloat16 model learns to map each of 256 tokens to a random word. None is unfused."""
-    table, kernel, labels = bfloat16_problem(256, 24, 4096)
+    table, kernel, labels = half_problem(256, 24, 4096)
     head, optimizer = peers.HEAD.stock if plan is None else plan_loss(plan), optax.adam(0.05)
 
     def loss(weights):
@@ -259,7 +265,7 @@ def test_stored_rows_of_an_odd_width(platform, ignore_index, transposed):
         kernel = kernel.T if transposed else kernel
         return jaxops.linear_cross_entropy(x, kernel, labels, bias=bias, **options).sum()
 
-    with variants_of(platform), jax.set_mesh(Mesh(jax.devices()[:1], "d")):
+    with running_like(platform), one_device():
         found = quick_jit(jax.grad(loss, (0, 1, 2)))(*jax.device_get((x, kernel, bias)))
     x, kernel, bias = map(np.float64, (x, kernel, bias))
     d_z = definitions.softmax(x @ kernel + bias) - (np.arange(words) == labels[:, None])

@@ -1,4 +1,4 @@
-"""The fused heads: smaller pieces, and sums and slices that copy nothing."""
+"""The fused heads: products that run, and sums and slices that copy nothing."""
 
 import functools
 import math
@@ -16,25 +16,9 @@ from jaxops._base.chunks import Chunk, put_part, take_part, walk_chunks
 from jaxops._base.opaque import Dims, batched_by
 from jaxops._base.sharding import likely_devices
 from jaxops._base.types import Axes, Function
-from jaxops._heads.backward import sweep_classes
-from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import add_outer_products, product
-from jaxops._heads.plans import Plan
-from jaxops._heads.stored import multiply_out
 
 _BLOCK = 2**19
-
-
-def _tokens_per_chunk(plan: Plan, hidden: int, classes: int, heads: int) -> int:
-    return max(2**24 // (max(classes, 2 * hidden) * heads), 256, min(hidden // 4, 1024))
-
-
-for _sweep, _sizes in (
-    (sweep_tokens, {"tokens_per_chunk": _tokens_per_chunk}),
-    (sweep_classes, {"least_classes": 512}),
-    (multiply_out, {}),
-):
-    _sweep.variant("cpu")(functools.partial(_sweep.plain, least_tokens=256, **_sizes))
 
 
 def _widened_product(dims: Dims, a: Array, b: Array, **options: object) -> Array:
