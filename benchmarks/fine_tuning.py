@@ -5,20 +5,18 @@ import math
 
 import jax
 import jax.numpy as jnp
+import optax
 
 import jaxops
-from benchmarks.heads import setting_of
+from benchmarks.heads import on_table, setting_of
 from benchmarks.work import Work
 from catalog import peers, samples, tuned
+from catalog.operators import log_probs_with_bonus
 from catalog.samples import Sample
 
 IGNORED = -100
+_SMOOTHING = 0.1
 _TILE = 128  # Every chunk of tokens is a multiple of it.
-
-
-def _with_bonus(x, kernel, labels, **options):
-    log_probs, stats = jaxops.linear_log_probs(x, kernel, labels, return_stats=True, **options)
-    return log_probs + peers.ENTROPY_BONUS * stats.entropy
 
 
 def _ignoring(head):
@@ -73,18 +71,53 @@ def against_no_skipping(shape, dtype):
             yield _counting(f"skipping, {name}", head, whole, shape, dtype, share)
 
 
-def float32_table(shape):
+def _tuned_with_smoothing(logits, labels):
+    spread = tuned.wide(logits).mean(-1) - jax.nn.logsumexp(tuned.wide(logits), -1)
+    return -jnp.mean((1 - _SMOOTHING) * tuned.log_probs(logits, labels) + _SMOOTHING * spread)
+
+
+def _stock_with_smoothing(logits, labels):
+    targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), _SMOOTHING)
+    return optax.softmax_cross_entropy(tuned.wide(logits), targets).mean()
+
+
+def float32_table(shape, extra=""):
+    """A bfloat16 model with float32 parameters. `extra` may be "smoothing" or "accuracy"."""
     tokens, hidden, words = shape
+    losses = peers.CROSS_ENTROPY.stock, tuned.cross_entropy
+    losses = (_stock_with_smoothing, _tuned_with_smoothing) if extra == "smoothing" else losses
 
-    def on_cast_table(loss):
-        return lambda x, table, labels: loss(x, table.astype(x.dtype).T, labels)
+    def unfused(loss, x, kernel, labels):
+        logits = x @ kernel.astype(x.dtype)
+        accuracy = jnp.mean(logits.argmax(-1) == labels) if extra == "accuracy" else None
+        return loss(logits, labels), accuracy
 
-    ours = functools.partial(jaxops.linear_cross_entropy, transposed=True, dtype=jnp.bfloat16)
+    def ours(x, table, labels):
+        options = {"label_smoothing": _SMOOTHING} if extra == "smoothing" else {}
+        options |= {"transposed": True, "dtype": x.dtype, "return_stats": extra == "accuracy"}
+        found = jaxops.linear_cross_entropy(x, table, labels, **options)
+        return (
+            (found[0], jnp.mean(found[1].predictions == labels)) if extra == "accuracy" else found
+        )
+
+    stock, its_tuned = (on_table(functools.partial(unfused, loss)) for loss in losses)
+    name = ", ".join(filter(None, ["tuning, float32 table", extra, setting_of(shape, "bfloat16")]))
     return Work(
-        {f"tuning, float32 table, {setting_of(shape, 'bfloat16')}": ours},
-        {"stock": on_cast_table(peers.HEAD.stock), "tuned": on_cast_table(peers.HEAD.tuned)},
+        {name: ours},
+        {"stock": stock, "tuned": its_tuned},
         [Sample((tokens, hidden), "bfloat16"), samples.kernel((words, hidden), hidden_axis=-1)],
         [samples.labels((tokens,), words)],
+    )
+
+
+def per_token(shape):
+    return Work(
+        {f"tuning, log-probabilities, {setting_of(shape, 'bfloat16')}": jaxops.linear_log_probs},
+        {
+            "stock": lambda x, kernel, labels: _stock_log_probs(x @ kernel, labels),
+            "tuned": lambda x, kernel, labels: tuned.log_probs(x @ kernel, labels),
+        },
+        *peers.HEAD.arguments(shape, "bfloat16"),
     )
 
 
@@ -126,8 +159,10 @@ def for_accelerators():
     yield masked_mean((16384, 4096, 128256), 0.5, devices=4)
     bonus = {"stock": _masked(peers.LOG_PROBS.stock), "tuned": _masked(peers.LOG_PROBS.tuned)}
     yield _counting(
-        "tuning, entropy bonus", _with_bonus, bonus, (8192, 2048, 131072), "bfloat16", 0.5
+        "tuning, entropy bonus", log_probs_with_bonus, bonus, (8192, 2048, 131072), "bfloat16", 0.5
     )
-    yield float32_table((8192, 1024, 151936))
+    yield from map(float32_table, [(4096, 640, 262144), (16384, 768, 30522)])
+    yield from (float32_table((8192, 1024, 32000), each) for each in ("", "smoothing", "accuracy"))
+    yield per_token((8192, 2048, 131072))
     yield low_rank((2048, 2048, 128256), "bfloat16", 16)
     yield top_k((8192, 1024, 151936), "bfloat16", 32)

@@ -70,7 +70,9 @@ def modelled_models():
 
 
 def modelled_heads():
-    pattern = rf"^linear_cross_entropy(\(memory\))? {LARGE_HEAD}|^linear_cross_entropy 6000x"
+    pattern = (
+        rf"^linear_cross_entropy(\(memory\))? {LARGE_HEAD}|^linear_cross_entropy .*float(16|32)$"
+    )
     pattern += r"|^linear_distillation_loss\(speed|^tuning(?!.*split)|^cross_entropy 4096x"
     return _modelled("One {}", pattern)
 

@@ -39,6 +39,7 @@ class Work(NamedTuple):
     def arguments(self):
         """Those of `program`. The last is a random cotangent, unless the result is a scalar."""
         y = jax.eval_shape(self.stock, *samples.abstract([*self.inputs, *self.constants]))
+        y = y[0] if isinstance(y, tuple) else y
         cotangent = Sample(y.shape, y.dtype, 1.0, 9) if self.gradient and y.ndim else None
         return self.inputs, self.constants, cotangent
 

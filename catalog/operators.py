@@ -115,8 +115,8 @@ def _with_stats(result):
     return value + 0.5 * log_probs + entropy - 0.25 * logsumexp
 
 
-def _log_probs_with_bonus(*arguments):
-    log_probs, stats = jaxops.linear_log_probs(*arguments, return_stats=True, optimize="memory")
+def log_probs_with_bonus(*arguments, **options):
+    log_probs, stats = jaxops.linear_log_probs(*arguments, return_stats=True, **options)
     return log_probs + peers.ENTROPY_BONUS * stats.entropy
 
 
@@ -242,7 +242,7 @@ OPERATORS = [
         _IGNORE | _CHUNKS | {"return_stats": True},
         "(memory)",
         peers.LOG_PROBS,
-        _log_probs_with_bonus,
+        functools.partial(log_probs_with_bonus, optimize="memory"),
         combine=_with_stats,
     ),
     _head("linear_distillation_loss", _HEADS, _SPEED, "(speed)", peers.DISTILLING_HEAD, _SPEED),

@@ -35,6 +35,8 @@ def works():
         (6000, 768, 50257),
     ):
         yield heads.head(peers.HEAD, shape, DTYPE)
+    yield heads.head(peers.HEAD, (16384, 512, 32101), "float32")
+    yield heads.head(peers.HEAD, (4096, 1024, 49152), "float16")
     yield heads.tied((4096, 2048, 128256), DTYPE)
     for its_peers in (peers.LOG_PROBS, peers.DISTILLING_HEAD):
         yield heads.head(its_peers, (8192, 2048, 131072), DTYPE)

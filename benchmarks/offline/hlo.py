@@ -14,6 +14,7 @@ _NO_WORK = (
     "after-all",
     "partition-id",
 )
+_USUAL_BRANCHES = {"every_label_is_near": 1}
 _SLICES = ("dynamic-slice", "slice", "gather")
 _HEADER = re.compile(r"(?P<entry>ENTRY )?%(?P<name>[\w.-]+) \(.*\{$")
 _LINE = re.compile(r"\s+(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:,|$)")
@@ -58,6 +59,10 @@ class Instruction(NamedTuple):
     def is_fusion(self):
         return self.op in ("fusion", "fusion-start")
 
+    @property
+    def only_allocates(self):
+        return 'custom_call_target="AllocateBuffer"' in self.text
+
     def attribute(self, pattern):
         found = re.search(pattern, self.text)
         return found and found[1]
@@ -86,7 +91,7 @@ class Program:
     """
 
     def __init__(self, text, stated=None):
-        self.computations, self.stated = {}, stated or {}
+        self.computations, self.stated = {}, _USUAL_BRANCHES | (stated or {})
         for line in text.splitlines():
             if header := _HEADER.match(line):
                 body = self.computations[header["name"]] = {}
@@ -136,7 +141,9 @@ class Program:
                 yield from self.executed(into_fusions, self.called(step, "to_apply"), times)
             elif step.op == "conditional":
                 yield from self.executed(into_fusions, self.branch(step), times)
-            elif step.op.endswith(("-done", "-update")) or step.op in _NO_WORK:
+            elif (
+                step.op.endswith(("-done", "-update")) or step.op in _NO_WORK or step.only_allocates
+            ):
                 continue
             elif step.callee("calls") and (into_fusions or not step.is_fusion):
                 yield from self.executed(into_fusions, self.called(step, "calls"), times)
@@ -197,7 +204,7 @@ def attention_flops(step, body):
 
 
 def _share_read(value, body):
-    """A slice or a gather reads only its part, even behind a conversion."""
+    """A slice or a gather reads only its part, even behind a conversion or a bias."""
 
     def by(user):
         size, is_first = value.results[0].size, user.operands[0] == value.name
@@ -205,7 +212,7 @@ def _share_read(value, body):
             return 0  # It is updated in place.
         if is_first and user.op in _SLICES:
             return _share_read(user, body) * user.results[0].size / max(size, 1)
-        return _share_read(user, body) if user.op in ("bitcast", "convert") else 1
+        return _share_read(user, body) if user.op in ("bitcast", "convert", "add") else 1
 
     users = [user for user in body.values() if value.name in user.operands]
     return min(sum(map(by, users)), 1) if users else 1
