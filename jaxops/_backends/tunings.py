@@ -20,5 +20,6 @@ def _register(platform: Platform, tuning: Tuning) -> None:
 
 # On a CPU the passes over the logits are cheap beside the products, and a branch stores more.
 _register("cpu", Tuning(_tokens_in_a_cache, least_classes=512, least_counted=256))
-_register("gpu", Tuning(least_counted=1024, takes_shortcuts=True, pads_classes=True))
-_register("tpu", Tuning(least_counted=1024, takes_shortcuts=True))
+_ACCELERATOR = Tuning(least_counted=1024, takes_shortcuts=True, rounds_float16=True)
+_register("gpu", _ACCELERATOR._replace(pads_classes=True))
+_register("tpu", _ACCELERATOR)

@@ -21,7 +21,7 @@ from jaxops._heads.objective import Given, Objective, Operands
 from jaxops._heads.options import Options
 from jaxops._heads.packing import Packing, repeat_first_row
 from jaxops._heads.plans import choose_plan, padding_for
-from jaxops._heads.tuning import Plan
+from jaxops._heads.tuning import Plan, likely_tuning
 
 
 def fused(
@@ -42,6 +42,7 @@ def fused(
     leaves, tree = flatten((heads, given, skippable))
     devices, (weight, *_) = visible_devices(*jax.tree.leaves(heads)), jax.tree.leaves(given.weights)
     options = options._replace(devices=devices, one_loss_per_token=weight.shape[-1] == 1)
+    options = options._replace(rounds_float16=likely_tuning().rounds_float16)
     results = fused_head(
         *tree.unflatten(vary_together(leaves)), objective=objective, options=options
     )

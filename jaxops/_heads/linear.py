@@ -98,11 +98,12 @@ class Products(NamedTuple):
         precision: PrecisionLike,
         wide: np.dtype,
         asked: np.dtype | None,
+        rounds_float16: bool,
     ) -> "Products":
         dtype, classes = head.kernel.dtype, head.kernel.shape[not transposed]
         dtype = asked if asked is not None and asked.itemsize < dtype.itemsize else dtype
         narrow = head.x.dtype == dtype and dtype.itemsize == 2 and wide == np.float32
-        rounds = narrow and _keeps_half(precision)
+        rounds = narrow and (rounds_float16 or dtype == jnp.bfloat16) and _keeps_half(precision)
         hidden = head.x.shape[-1]
         rounds = rounds and isinstance(classes * hidden, int)
         rounds = rounds and (classes >= _LEAST_ROUNDED_CLASSES or hidden >= _LEAST_ROUNDED_HIDDEN)

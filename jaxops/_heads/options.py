@@ -45,6 +45,7 @@ class Options(NamedTuple):
     summed: bool = False
     devices: int | None = None  # None if no mesh tells.
     one_loss_per_token: bool = True
+    rounds_float16: bool = False
     padding: int = 0  # The classes of zeros that the kernels end in.
 
     @property
@@ -61,7 +62,8 @@ class Options(NamedTuple):
     def products(self, heads: Sequence[Head]) -> tuple[Products, ...]:
         wide = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(heads)))
         pairs = zip(heads, self.transposed, strict=True)
-        return tuple(Products.of(*pair, self.precision, wide, self.dtype) for pair in pairs)
+        shared = self.precision, wide, self.dtype, self.rounds_float16
+        return tuple(Products.of(*pair, *shared) for pair in pairs)
 
     @property
     def gathers_by_blocks(self) -> bool:

@@ -14,12 +14,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxops._base.settings import likely_platform
 from jaxops._base.trees import any_leaf
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given
 from jaxops._heads.options import Options
-from jaxops._heads.tuning import PLAIN, TUNINGS, Plan
+from jaxops._heads.tuning import Plan, likely_tuning
 
 _MOST_STORED_BYTES = 2**32  # Per device.
 
@@ -34,7 +33,7 @@ def padding_for(plan: Plan, options: Options, heads: Sequence[Head], wanted: Seq
     """Returns how many classes to append, once, where each product would otherwise do that."""
     if plan == "recompute" or options.optimize == "memory" or options.possible_shards > 1:
         return 0
-    classes, tuning = options.logits_shape(heads)[-1], TUNINGS.get(likely_platform(), PLAIN)
+    classes, tuning = options.logits_shape(heads)[-1], likely_tuning()
     pads = tuning.pads_classes and gradient_dtype(options, heads, wanted).itemsize == 2
     return -classes % 128 if pads and classes % 8 else 0
 

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from jax import Array
 
+from jaxops._base.settings import likely_platform
 from jaxops._base.types import Shape
 from jaxops._heads.options import Options
 
@@ -33,6 +34,7 @@ class Tuning(NamedTuple):
     least_classes: int = 2048  # In a block.
     least_counted: int | None = None  # The tokens in a step. None walks them all.
     takes_shortcuts: bool = False  # See `Objective.shortcut`.
+    rounds_float16: bool = False  # Whether the backward products gain by it.
     pads_classes: bool = False  # Whether a half-precision product wants a multiple of 8.
 
     def counted(self, needed: Array | None, tokens: Shape, options: Options) -> Counted | None:
@@ -75,3 +77,8 @@ class Tuning(NamedTuple):
 
 PLAIN = Tuning()
 TUNINGS: dict[str, Tuning] = {}  # The back ends enter theirs by platform.
+
+
+def likely_tuning() -> Tuning:
+    """Returns the tuning for a choice that must be made while tracing."""
+    return TUNINGS.get(likely_platform(), PLAIN)

@@ -155,3 +155,12 @@ def test_an_accelerator_keeps_stocks_code_while_its_scores_fit(platform, batch, 
     with variants_of(platform):
         program = jax.make_jaxpr(lambda x: jaxops.linen.dot_product_attention(x, x, x))(x)
     assert ("jaxops_opaque" in str(program)) == is_ours
+
+
+def test_a_causal_flag_and_a_mask_that_leave_a_query_no_key_under_dropout():
+    if "is_causal" not in inspect.signature(flax.nnx.dot_product_attention).parameters:
+        pytest.skip("this Flax has no such flag")
+    query, key = X.reshape(2, 5, 2, 4), MEMORY.reshape(2, 7, 2, 4)
+    options = {"mask": np.arange(7) > 1, "is_causal": True, "dropout_rng": KEY, "dropout_rate": 0.3}
+    sides = (nnx.dot_product_attention for nnx in (jaxops.nnx, flax.nnx))
+    assert_close(*(quick_jit(lambda f=f: f(query, key, key, **options))() for f in sides), 1e-5)

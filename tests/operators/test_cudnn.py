@@ -134,7 +134,9 @@ def recording(calls):
     return kernel
 
 
-@pytest.mark.parametrize("name", [case(name, always=name == "odd") for name in CALLS])
+@pytest.mark.parametrize(
+    "name", [case(name, always=name == "a bias on the keys") for name in CALLS]
+)
 def test_the_check_gives_the_kernel_what_the_call_does(name, on_double, monkeypatch):
     arrays, static = arrays_of() | CALLS[name][0], CALLS[name][1]
     of_call, of_check, fault_of = set(), set(), check._fault_of

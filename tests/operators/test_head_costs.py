@@ -11,7 +11,7 @@ import jaxops
 from catalog import peers
 from catalog.residuals import saved_bytes
 from tests.operators.head_shapes import array, head_arrays, temporary_bytes
-from tests.platforms import cpu_only
+from tests.platforms import cpu_only, variants_of
 
 pytestmark = cpu_only
 MIB = 2**20
@@ -49,7 +49,8 @@ def test_a_precision_for_float32_leaves_bfloat16_products_alone(plan, precision,
 
 @pytest.mark.parametrize("plan", PLANS)
 def test_a_float16_head_multiplies_in_float16(plan):
-    found = products(training_step(**PLANS[plan]), *head_arrays(256, 64, 4096, "float16"))
+    with variants_of("gpu"):
+        found = products(training_step(**PLANS[plan]), *head_arrays(256, 64, 4096, "float16"))
     assert found == [("f16", "f16", "DEFAULT")] * (4 if plan == "recompute" else 3)
 
 
@@ -146,8 +147,7 @@ LARGE, FEW_TOKENS, SMALL = (8192, 1024, 32768), (512, 1024, 32768), (4096, 4096,
         ("recompute", LARGE, "float32", {"reduction": "none"}),
         ("recompute", LARGE, "float32", {"optimize": "memory"}),
         ("recompute", SMALL, "float32", {"optimize": "memory"}),
-        ("store", LARGE, "float16", {}),
-        ("recompute", FEW_TOKENS, "float16", {"precision": "highest"}),
+        ("recompute", FEW_TOKENS, "float16", {}),
         ("recompute", FEW_TOKENS, "float32", {"chunk_size": 64}),
         ("recompute", (2**17, 1024, 32768), "bfloat16", {"reduction": "none"}),
     ],

@@ -125,6 +125,12 @@ def test_attention_without_a_batch_axis_averages_each_groups_values():
     assert_allclose(ours, stock, atol=1e-5)
 
 
+def test_attentions_residual_has_no_gradient():
+    x = np.float32([[[1]], [[2]]])
+    gradient = jax.grad(lambda x: nn.dot_product_attention(x, x, x, return_residual=True)[1].sum())
+    assert not gradient(x).any()
+
+
 def test_attentions_residual_is_stocks():
     if "return_residual" not in inspect.signature(jax.nn.dot_product_attention).parameters:
         pytest.skip("this JAX has none")
