@@ -161,6 +161,7 @@ def test_a_causal_flag_and_a_mask_that_leave_a_query_no_key_under_dropout():
     if "is_causal" not in inspect.signature(flax.nnx.dot_product_attention).parameters:
         pytest.skip("this Flax has no such flag")
     query, key = X.reshape(2, 5, 2, 4), MEMORY.reshape(2, 7, 2, 4)
-    options = {"mask": np.arange(7) > 1, "is_causal": True, "dropout_rng": KEY, "dropout_rate": 0.3}
+    mask = np.broadcast_to(np.arange(7) > 1, (5, 7))
+    options = {"mask": mask, "is_causal": True, "dropout_rng": KEY, "dropout_rate": 0.3}
     sides = (nnx.dot_product_attention for nnx in (jaxops.nnx, flax.nnx))
     assert_close(*(quick_jit(lambda f=f: f(query, key, key, **options))() for f in sides), 1e-5)
