@@ -29,6 +29,7 @@ from jaxops._activations.smooth import (
     tanh_shrink,
 )
 from jaxops._activations.softmax import log_softmax, softmax
+from jaxops._advice.advise import advise
 from jaxops._attention.function import dot_product_attention
 from jaxops._base.settings import USES_VARIANTS as _USES_VARIANTS
 from jaxops._base.settings import plain
@@ -56,6 +57,7 @@ hard_silu = hard_swish
 
 __all__ = [
     "TokenStats",
+    "advise",
     "alpha_dropout",
     "binary_cross_entropy_with_logits",
     "celu",

@@ -29,6 +29,7 @@ SECTIONS = {
     "_losses": "Losses",
     "_embedding": "Embedding",
     "_attention": "Attention",
+    "_advice": "Advice",
     "settings": "Other tools",
 }
 INTRODUCTION = """# API reference

@@ -1,6 +1,8 @@
 """Checks attention's arguments, and brings them into the form of `operands.py`."""
 
+import functools
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -144,6 +146,23 @@ def check_arguments(
         float(scale) if isinstance(scale, float) and q.dtype.itemsize == 2 else None,
     )
     return arguments, statics
+
+
+def warn_of_ambiguous_axis(arguments: Arguments) -> None:
+    """Warns once if a mask or a bias that may be one per sequence is read as one per head."""
+    *batch, _, heads, _ = arguments.query.shape
+    for name, shape in (("mask", shape_of(arguments.mask)), ("bias", shape_of(arguments.bias))):
+        if len(shape) == 3 and batch and shape[0] == batch[-1] == heads != 1:
+            _warn_of_rank_3(name)
+
+
+@functools.cache
+def _warn_of_rank_3(name: str) -> None:
+    warnings.warn(
+        f"`{name}` has three axes, and the first is read as the heads, though the batch has that "
+        f"size too. Pass `{name}[:, None]` for one per sequence, or `{name}[None]` for the heads.",
+        stacklevel=4,
+    )
 
 
 def _scores_shape(query: Shape, key: Shape, value: Shape) -> Shape:

@@ -67,10 +67,8 @@ class AttentionPass(Dispatched):
         self.in_tiles, self.on_cudnn = functools.partial(in_tiles, f), on_cudnn
 
     def __call__(self, *arguments: Tree, **options: Any) -> Tree:
-        method = options["method"]
-        if method.cudnn and "wanted" in options and options["wanted"].bias:
-            call = for_bias_gradient(arguments[0], method.cudnn)
-            options["method"] = method._replace(cudnn=call)
+        if "wanted" in options and options["wanted"].bias:
+            options["method"] = for_bias_gradient(arguments[0], options["method"])
         return super().__call__(*arguments, **options)
 
     def replacement(self, platform: str, exporting: bool) -> Function:

@@ -12,10 +12,11 @@ from jaxops._attention.arguments import (
     Window,
     as_operands,
     check_arguments,
+    warn_of_ambiguous_axis,
 )
 from jaxops._attention.attend import attend
 from jaxops._attention.cudnn.choice import choose
-from jaxops._attention.operands import Method, like_query
+from jaxops._attention.operands import like_query
 from jaxops._base.compiling import always_jit, operator_scope
 from jaxops._base.sharding import with_auto_axes
 from jaxops._base.types import Input
@@ -26,10 +27,9 @@ def attention(arguments: Arguments, statics: Statics) -> tuple[Any, Any]:
 
     def run(arguments: Arguments) -> tuple[Array | None, Array | None]:
         operands = as_operands(arguments, statics)
-        call = choose(operands, statics)
-        if call is None and statics.only_on_cudnn:
+        method = choose(operands, statics)
+        if method.cudnn is None and statics.only_on_cudnn:
             return None, None
-        method = Method(operands.inputs.scale.dtype, statics.precision, call)
         result, logsumexp = attend(operands, method=method)
         shape = arguments.query.shape[:-1]
         return result.reshape(*shape, result.shape[-1]), like_query(logsumexp).reshape(shape)
@@ -124,7 +124,8 @@ def dot_product_attention(
         key: Of shape `[..., S, K, H]`. `K` divides `N`, and head `n` reads key head `n // (N / K)`.
         value: Of shape `[..., S, K, V]`.
         bias: Floats that broadcast to `[..., N, T, S]`, added to the scores. `-inf` hides a key.
-        mask: Booleans that broadcast to `[..., N, T, S]`. False hides a key.
+        mask: Booleans that broadcast to `[..., N, T, S]`. False hides a key. One per sequence
+            is `mask[:, None]`: of three axes, the first is the heads'.
         scale: A finite scalar. The default is `1 / sqrt(H)`.
         is_causal: Whether only keys `j <= p` are visible.
         query_seq_lengths: Integers of shape `[...]`. Later queries see nothing, and may hold NaN.
@@ -159,4 +160,6 @@ def dot_product_attention(
         >>> print(jaxops.dot_product_attention(0 * value, value, value, is_causal=True).ravel())
         [1.     1.5    2.3333 3.75  ]
     """
-    return _dot_product_attention(*check_arguments(**locals()))
+    arguments, statics = check_arguments(**locals())
+    warn_of_ambiguous_axis(arguments)
+    return _dot_product_attention(arguments, statics)

@@ -109,6 +109,7 @@ class Method(NamedTuple):
     dtype: np.dtype
     precision: PrecisionLike = None
     cudnn: CudnnCall | None = None
+    obstacle: str | None = None  # Why there is no such call.
 
 
 class Attended(NamedTuple):

@@ -19,7 +19,7 @@ from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given, Objective, Operands
 from jaxops._heads.options import Options
-from jaxops._heads.packing import Packing, repeat_first_row
+from jaxops._heads.packing import Packing, packing_pays, repeat_first_row
 from jaxops._heads.plans import choose_plan, padding_for
 from jaxops._heads.tuning import Plan, likely_tuning
 
@@ -51,6 +51,20 @@ def fused(
     # Every shard has found the same. This tells `shard_map` so, without a rounding.
     first = lax.axis_index(axis_name) == 0
     return lax.psum(jax.tree.map(lambda r: jnp.where(first, r, 0), results), axis_name)
+
+
+def outlook(
+    heads: tuple[Head, ...], given: Given, skippable: Array | None, options: Options
+) -> str:
+    """Says how the arguments of `fused_head` would get the gradients of `x` and the kernel."""
+    skips = skippable is not None and packing_pays(options, heads, given)
+    wanted = [Head(i == 0, i == 0, False) for i in range(len(heads))]
+    plan, reason = choose_plan(options, heads, wanted, Given(), skips)
+    way = f"Its gradient takes the plan {plan!r}, because {reason}"
+    if skippable is None:
+        return f"{way}; with `ignore_index` or a boolean mask it could skip tokens."
+    skipping = "skips the" if skips else "is too small or too split to skip"
+    return f"{way}, and it {skipping} ignored tokens."
 
 
 def _prepared(head: Head, products: Products, options: Options) -> Head:

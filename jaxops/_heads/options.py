@@ -62,8 +62,10 @@ class Options(NamedTuple):
     def products(self, heads: Sequence[Head]) -> tuple[Products, ...]:
         wide = working_dtype(*(leaf.dtype for leaf in jax.tree.leaves(heads)))
         pairs = zip(heads, self.transposed, strict=True)
-        shared = self.precision, wide, self.dtype, self.rounds_float16
-        return tuple(Products.of(*pair, *shared) for pair in pairs)
+        return tuple(
+            Products.of(*pair, self.precision, wide, self.dtype, self.rounds_float16)
+            for pair in pairs
+        )
 
     @property
     def gathers_by_blocks(self) -> bool:

@@ -25,7 +25,7 @@ from jaxops._heads.objective import Given, Operands, is_per_token
 from jaxops._heads.options import Options
 
 
-def _pays(options: Options, heads: Sequence[Head], given: Given) -> bool:
+def packing_pays(options: Options, heads: Sequence[Head], given: Given) -> bool:
     """Whether packing is possible, and saves more than it costs."""
     *leading, classes = options.logits_shape(heads)
     tokens, hidden = math.prod(leading), heads[0].x.shape[-1]
@@ -86,7 +86,7 @@ class Packing(NamedTuple):
     def of(
         cls, skippable: Array | None, heads: Sequence[Head], given: Given, options: Options
     ) -> "Packing | None":
-        if skippable is None or not _pays(options, heads, given):
+        if skippable is None or not packing_pays(options, heads, given):
             return None
         grouping = _grouping(options, heads[0].x)
         skippable = grouping.split(skippable, -2)[..., 0]

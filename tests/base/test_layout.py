@@ -17,7 +17,7 @@ OPERATORS = {"_activations", "_dropout", "_stochastic", "_losses", "_norms", "_e
 LAYERS = [
     {"__init__", "nnx", "linen", "demo"},
     {"_backends"},
-    {"_flax"},
+    {"_flax", "_advice"},
     {"nn"},
     {"_attention"},  # Its argument `implementation` names a platform's library.
     OPERATORS,

@@ -76,6 +76,7 @@ def test_every_argument_changes_a_result(subject):
 def test_everything_public_is_a_subject():
     covered = {subject.ours for subject in FUNCTIONS + STAND_INS}
     assert {getattr(jaxops, n) for n in jaxops.__all__} - covered == {
+        jaxops.advise,
         jaxops.nn,
         jaxops.plain,
         jaxops.TokenStats,

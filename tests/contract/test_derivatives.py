@@ -54,7 +54,9 @@ def check_route(op, *route):
 
 
 def test_every_export_is_in_the_catalog():
-    exported = {getattr(jaxops, n) for n in set(jaxops.__all__) - {"nn", "plain", "TokenStats"}}
+    exported = {
+        getattr(jaxops, n) for n in set(jaxops.__all__) - {"advise", "nn", "plain", "TokenStats"}
+    }
     assert exported == {getattr(jaxops, op.name) for op in OPERATORS}
 
 

@@ -10,10 +10,10 @@ from jaxops._attention.arguments import Statics
 from jaxops._attention.cudnn import passes
 from jaxops._attention.cudnn.calls import CAPABILITIES, Kind, call_for, refusal
 from jaxops._attention.cudnn.check import both_passes, passes_check
-from jaxops._attention.operands import CudnnCall, Operands
+from jaxops._attention.operands import CudnnCall, Method, Operands
 from jaxops._base.checks import check_option
 from jaxops._base.compiling import logger
-from jaxops._base.settings import USES_VARIANTS
+from jaxops._base.settings import USES_VARIANTS, only_looking
 
 
 def _answer_of_environment() -> str | None:
@@ -25,26 +25,29 @@ def _answer_of_environment() -> str | None:
 _ANSWER = _answer_of_environment()
 
 
-def choose(operands: Operands, statics: Statics) -> CudnnCall | None:
-    """Returns the call to cuDNN that a CUDA device is to make, if any."""
+def choose(operands: Operands, statics: Statics) -> Method:
+    """Returns how to compute, with the call to cuDNN that a CUDA device is to make, if any."""
+    method = Method(operands.inputs.scale.dtype, statics.precision, call_for(operands, statics))
+    assert method.cudnn is not None
     if statics.implementation == "xla":
-        return None
-    call = call_for(operands, statics)
-    return _unless(refusal(operands, statics, call) or _obstacle(operands, call, False), call)
+        return method._replace(cudnn=None, obstacle='`implementation` is "xla"')
+    obstacle = refusal(operands, statics, method.cudnn) or _obstacle(operands, method.cudnn, False)
+    return _unless(obstacle, method)
 
 
-def for_bias_gradient(operands: Operands, call: CudnnCall) -> CudnnCall | None:
-    """Returns `call` if the backward kernel can also give the gradient of the bias."""
-    obstacle = _obstacle(operands, call, True)
-    return _unless(obstacle and f"for the gradient of `bias`, {obstacle}", call)
+def for_bias_gradient(operands: Operands, method: Method) -> Method:
+    """Leaves the call to cuDNN out, unless its backward kernel can give the bias a gradient."""
+    obstacle = method.cudnn and _obstacle(operands, method.cudnn, True)
+    return _unless(obstacle and f"for the gradient of `bias`, {obstacle}", method)
 
 
-def _unless(obstacle: str | None, call: CudnnCall) -> CudnnCall | None:
-    if obstacle and call.is_required:
+def _unless(obstacle: str | None, method: Method) -> Method:
+    if not obstacle:
+        return method
+    if method.cudnn and method.cudnn.is_required:
         raise ValueError(f'`implementation` is "cudnn", but {obstacle}. Pass None or "xla".')
-    if obstacle:
-        logger.debug("Attention does not take cuDNN, because %s.", obstacle)
-    return None if obstacle else call
+    logger.debug("Attention does not take cuDNN, because %s.", obstacle)
+    return method._replace(cudnn=None, obstacle=obstacle)
 
 
 def _obstacle(operands: Operands, call: CudnnCall, bias_gradient: bool) -> str | None:
@@ -67,7 +70,7 @@ def _obstacle(operands: Operands, call: CudnnCall, bias_gradient: bool) -> str |
     except Exception as raised:  # Whatever JAX or cuDNN objects to, ours still serves.
         error = f"tracing it raised {raised!r}"
     # An older JAX gives only some shapes of bias a gradient, which is no fault to warn of.
-    if is_trusted or (error and bias_gradient):
+    if is_trusted or only_looking.value or (error and bias_gradient):
         return error
     is_sound = passes_check(Kind.of(operands, call, bias_gradient), device)
     return error if is_sound else "it failed its check on this device"

@@ -1,0 +1,1 @@
+"""Finds the places in a traced function where jaxops would help."""

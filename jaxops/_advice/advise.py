@@ -1,0 +1,196 @@
+"""The public function, the patterns that it knows, and its table."""
+
+import collections
+import inspect
+import math
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jaxops._advice.graph import Node, flattened
+from jaxops._attention.attend import attend
+from jaxops._base.settings import likely_platform, only_looking
+from jaxops._base.trees import replace
+from jaxops._base.types import Function, Shape
+from jaxops._heads.engine import fused_head, outlook
+
+_STOCK_CALLS = {"softplus": "softplus", "_bernoulli": "dropout"}
+_OUR_SCOPES = {f"jaxops.{name}": name for name in _STOCK_CALLS.values()}
+_BETWEEN_EXP_AND_SUM = ("convert_element_type", "select_n", "reshape")
+_ELEMENTWISE = "Write jaxops.{}: it keeps less for the backward pass, and is faster on a CPU."
+_NOTES = {
+    "softplus": _ELEMENTWISE.format("nn.softplus"),
+    "dropout": _ELEMENTWISE.format("dropout, which draws the same mask"),
+    "dot_product_attention": "Write jaxops.dot_product_attention (docs/porting.md#attention): {}.",
+    "linear_cross_entropy": "Write jaxops.linear_cross_entropy for the last layer and the loss "
+    "(docs/porting.md#the-loss): it needs less memory, and skips the ignored tokens.",
+    "cross_entropy": "Write jaxops.cross_entropy: it makes no float32 copy, and shows a bad label.",
+}
+
+
+class Place(NamedTuple):
+    """One line of a program at which an operator of jaxops would help, or already runs."""
+
+    operator: str
+    source: str
+    shape: Shape
+    calls: int
+    bytes: int
+    in_use: bool
+    note: str
+
+
+class Advice(tuple[Place, ...]):
+    """Places, the largest first. It prints as a table."""
+
+    def __repr__(self) -> str:
+        shown = [place for place in self if 100 * place.bytes >= self[0].bytes]
+        rows = [("operator", "source", "shape", "calls", "MiB", "in use", "note")] * bool(shown)
+        for operator, source, shape, calls, size, in_use, note in shown:
+            figures = " x ".join(map(str, shape)), str(calls), f"{size / 2**20:,.1f}"
+            where = source.removeprefix(os.getcwd() + os.sep)
+            rows.append((operator, where, *figures, "yes" if in_use else "no", note))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        gains = not all(place.in_use for place in shown)
+        return "\n".join(lines if gains else [*lines, "Nothing here would gain from an edit."])
+
+
+def _whole_call(step: JaxprEqn) -> tuple[str, bool] | None:
+    """Returns the operator that this equation is as a whole, and whether it is ours."""
+    if (function := getattr(step.params.get("call"), "function", None)) in (attend, fused_head):
+        return "dot_product_attention" if function is attend else "linear_cross_entropy", True
+    if step.primitive.name == "custom_jvp_call":
+        name = _OUR_SCOPES.get(str(step.source_info.name_stack).rpartition("/")[2])
+        return (name, True) if name else None
+    if (name := _STOCK_CALLS.get(step.params.get("name", ""))) and "jaxpr" in step.params:
+        is_ours = any("jaxops." in str(s.source_info.name_stack) for s in step.params["jaxpr"].eqns)
+        return None if is_ours else (name, False)
+    return None
+
+
+def _meets_labels(step: Node, region: list[Node], size: int) -> bool:
+    """Labels pick an entry, or weigh all. Unlike a mixture's choices, no layer has made them."""
+    others = [node for node in step.inputs if node not in region or node.size < size]
+    if not others or any(node.is_learned for node in others):
+        return False
+    is_weighed = step.name in ("mul", "dot_general") and others[0].size == size
+    return is_weighed or (step.name == "gather" and step.inputs[0] not in others)
+
+
+def _softmax_at(exp: Node) -> tuple[str, Node] | None:
+    """Names the operator around an exponential that is summed, and returns the logits' origin."""
+    near = exp.reaches("users", lambda node: node.name in _BETWEEN_EXP_AND_SUM)
+    if not any(node.name == "reduce_sum" for node in near):
+        return None
+
+    def is_like_logits(node: Node) -> bool:
+        return exp.size <= node.size < 2 * exp.size
+
+    def passes(node: Node) -> bool:
+        return node.name != "dot_general" and is_like_logits(node)
+
+    def batch_axes(product: Node) -> int:
+        return len(product.path[0].params["dimension_numbers"][1][0])
+
+    before = list(filter(is_like_logits, exp.reaches("inputs", passes)))
+    product = next((node for node in before if node.name == "dot_general"), None)
+    origin = product or next((node for node in before if not node.inputs), before[-1])
+    region = origin.reaches("users", passes)
+    after = (node for node in region[1:] if node.name == "dot_general")
+    if product and any(batch_axes(node) == batch_axes(product) for node in after):
+        return "dot_product_attention", origin
+    if any(_meets_labels(step, region, exp.size) for step in region[1:]):
+        return "linear_cross_entropy" if product else "cross_entropy", origin
+    return None
+
+
+def _attention_note(dtype: np.dtype) -> str:
+    if likely_platform() == "cpu":
+        return "it never holds all scores, and is faster from a few hundred tokens"
+    if likely_platform() == "gpu" and dtype.itemsize == 2:
+        return "cuDNN then runs it in a fraction of the time and memory"
+    return "it saves memory on long sequences, but gains speed only in half precision on a GPU"
+
+
+def _in_use(node: Node, operator: str) -> tuple[Shape, int, str]:
+    """Returns the shape and the item size of what stock would make, and the note."""
+    step = node.path[0]
+    if operator in _STOCK_CALLS.values():
+        return node.aval.shape, 1 if operator == "dropout" else node.aval.dtype.itemsize, "In use."
+    call = step.params["call"]
+    arguments, options = call.tree.unflatten(atom.aval for atom in step.invars), dict(call.options)
+    if operator == "linear_cross_entropy":
+        (heads, given, skippable), its = arguments, options["options"]
+        return its.logits_shape(heads), 4, outlook(heads, given, skippable, its)
+    *batch, key_heads, group, queries, keys = arguments[0].inputs.scores_shape
+    obstacle = options["method"].obstacle
+    way = f"our tiles, because {obstacle}" if obstacle else "cuDNN, if it passes its check"
+    return (*batch, key_heads * group, queries, keys), 4, f"It takes {way}."
+
+
+def _places(nodes: list[Node]) -> Iterator[Place]:
+    origins = set()
+    for node in nodes:
+        if whole := _whole_call(node.path[0]):
+            operator, in_use = whole
+        elif node.name == "exp" and (found := _softmax_at(node)) and found[1] not in origins:
+            operator, in_use = found[0], f"jaxops.{found[0]}" in node.scope
+            origins.add(found[1])
+        else:
+            continue
+        shape, item, note = node.aval.shape, node.aval.dtype.itemsize, _NOTES[operator]
+        if in_use:
+            shape, item, note = _in_use(node, operator) if whole else (shape, item, "In use.")
+        elif operator == "dot_product_attention" and found:
+            note = note.format(_attention_note(found[1].inputs[0].aval.dtype))
+        yield Place(operator, node.source, shape, node.calls, math.prod(shape) * item, in_use, note)
+
+
+def advise(f: Function, /, *args: Any, **kwargs: Any) -> Advice:
+    """Traces `f(*args, **kwargs)`, and says at which of its lines jaxops would help.
+
+    It finds attention and cross-entropy however they are written, and softplus and dropout, also
+    inside `jit`, `scan`, `checkpoint`, `cond` and `shard_map`. It compiles and runs nothing, and
+    leaves the state of NNX modules as it was. It is a guide, and may miss or misname a place.
+
+    Args:
+        f: A loss or a model's forward pass, in any framework.
+        args: Its arguments. A `ShapeDtypeStruct` may stand for an array. Other leaves are static.
+
+    Returns:
+        A sequence of named tuples that prints as a table, the largest `bytes` first. Each has the
+        `operator` in jaxops, the `source` line, the `shape` of the large array that stock makes
+        there, the number of `calls`, the `bytes` of them all, whether jaxops is `in_use`, and a
+        `note` on what to write. The table leaves out what is under a hundredth of the first row.
+
+    Example:
+        >>> def attend(q, k, v):
+        ...     return jax.nn.softmax(q @ k.T) @ v
+        >>> (place,) = jaxops.advise(attend, *jnp.ones((3, 512, 64)))
+        >>> print(place.operator, place.shape, place.in_use)
+        dot_product_attention (512, 512) False
+    """
+    if not callable(f):
+        raise TypeError(f"`f` must be a function or a model, got {type(f).__name__}.")
+    if inspect.ismethod(f):  # Its object may hold state too.
+        args, f = (f.__self__, *args), f.__func__
+    leaves, tree = jax.tree.flatten((f, args, kwargs))
+    kinds = jax.Array, np.ndarray, jax.ShapeDtypeStruct
+    arrays = [i for i, leaf in enumerate(leaves) if isinstance(leaf, kinds)]
+
+    def run(*traced: jax.Array) -> None:
+        f, args, kwargs = jax.tree.unflatten(tree, replace(leaves, arrays, traced))
+        f(*args, **kwargs)
+
+    with only_looking(True):
+        jaxpr = jax.make_jaxpr(run)(*(leaves[i] for i in arrays)).jaxpr
+    calls: collections.Counter[Place] = collections.Counter()
+    for place in _places(flattened(jaxpr, _whole_call)):
+        calls[place._replace(calls=0)] += place.calls
+    places = (place._replace(calls=n, bytes=n * place.bytes) for place, n in calls.items())
+    return Advice(sorted(places, key=lambda place: -place.bytes))
