@@ -14,7 +14,7 @@ from pathlib import Path
 import jax
 from tqdm import tqdm
 
-from benchmarks import attention, command, fine_tuning, heads, linen_models, llama, speed
+from benchmarks import attention, command, fine_tuning, heads, llama, real_models, speed
 from benchmarks.checks import checks, compute_capability
 from benchmarks.measuring import Contender, compiled, race
 from benchmarks.work import Work
@@ -41,7 +41,8 @@ def works(small, dtype):
     for kind in ("own", "cuDNN")[: 1 + (compute_capability() >= 8)]:
         sizes = llama.SMALL if small else llama.Sizes()
         yield llama.step(kind, "checkpointed", sizes=sizes, dtype=dtype)
-    yield linen_models.gpt(**{"length": 16, "width": 48, "blocks": 2} if small else {}, dtype=dtype)
+    for model in real_models.MODELS:
+        yield model.work(model.TINY if small else model.Sizes(), dtype)
 
 
 def _first_line(error):

@@ -40,15 +40,16 @@ def _stock_log_probs(logits, labels):
     return jnp.take_along_axis(log_p, labels.reshape(len(labels), -1), -1).reshape(labels.shape)
 
 
+def trips_for(rows, share):
+    """States the length of a loop over the counted tokens, for each size of its chunks."""
+    sizes = range(_TILE, rows + 1, _TILE)
+    return {f"needed_chunks_of_{size}/": math.ceil(share * rows / size) for size in sizes}
+
+
 def _counting(name, head, baselines, shape, dtype, share, devices=1):
     """For the compiler's model, each device has the same share of tokens that count."""
     axes = ("d",) * (devices > 1)
     (x, kernel), (labels,) = peers.HEAD.arguments(shape, dtype)
-    rows = shape[0] // devices
-    trips = {
-        f"needed_chunks_of_{size}/": math.ceil(share * rows / size)
-        for size in range(_TILE, rows + 1, _TILE)
-    }
     split = ", batch split" * (devices > 1)
     return Work(
         {f"{name}, {share:.0%} counted{split}, {setting_of(shape, dtype)}": _ignoring(head)},
@@ -56,7 +57,7 @@ def _counting(name, head, baselines, shape, dtype, share, devices=1):
         [x._replace(axes=axes), kernel],
         [labels._replace(axes=axes), samples.mask(shape[0], share, axes)],
         mesh={"d": devices} if axes else None,
-        stated=trips,
+        stated=trips_for(shape[0] // devices, share),
     )
 
 

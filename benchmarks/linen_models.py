@@ -31,38 +31,6 @@ def _under_both_imports(name, build, x):
     return Work({f"switch {name}": ours}, {"stock": stock}, [variables], [x, samples.KEY])
 
 
-def transformer(
-    name, batch, length, causal, rate=0.0, width=768, heads=12, blocks=12, dtype="bfloat16"
-):
-    """Scanned and checkpointed blocks. `rate` is that of attention's dropout."""
-    half = {"dtype": dtype}
-
-    def build(nn):
-        class Block(nn.Module):
-            @nn.compact
-            def __call__(self, x, mask):
-                attention = nn.MultiHeadDotProductAttention(heads, dropout_rate=rate, **half)
-                x += attention(nn.LayerNorm(**half)(x), mask=mask, deterministic=False)
-                h = nn.gelu(nn.Dense(4 * width, **half)(nn.LayerNorm(**half)(x)))
-                return x + nn.Dense(width, **half)(h), None
-
-        class Transformer(nn.Module):
-            @nn.compact
-            def __call__(self, x):
-                stack = nn.scan(
-                    nn.remat(Block),
-                    variable_axes={"params": 0},
-                    split_rngs={"params": True, "dropout": True},
-                    in_axes=nn.broadcast,
-                    length=blocks,
-                )
-                return stack()(x, nn.make_causal_mask(x[..., 0]) if causal else None)[0]
-
-        return Transformer()
-
-    return _under_both_imports(name, build, Sample((batch, length, width), dtype))
-
-
 def attention_module(rate, batch=2, length=4096, width=256, heads=4):
     def build(nn):
         return nn.MultiHeadAttention(heads, dropout_rate=rate, deterministic=False)
@@ -196,13 +164,7 @@ def actor_and_critic(steps=10240, features=87, actions=8):
     return _under_both_imports("PPO networks", build, Sample((5, steps // 5, features)))
 
 
-gpt = functools.partial(transformer, "GPT", batch=8, length=2048, causal=True)
-
-
 def for_accelerators():
-    yield gpt()
-    yield transformer("ViT", 128, 197, causal=False)
-    yield transformer("GPT with attention dropout", 16, 1024, causal=True, rate=0.1)
     yield handwritten_attention()
     yield handwritten_attention(4, 4096, 8, 40, widened=False)
     yield group_norm_and_silu()
@@ -212,6 +174,5 @@ def for_accelerators():
 
 
 def for_cpus():
-    yield unrolled("GPT", blocks=2, batch=2, length=2048, width=256, heads=4)
     yield unrolled("24 unrolled blocks", blocks=24, batch=8, length=64, width=64, heads=2)
     yield from map(attention_module, (0.0, 0.1))

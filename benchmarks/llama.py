@@ -31,7 +31,7 @@ class Sizes(NamedTuple):
 SMALL = Sizes(layers=2, width=64, inner=128, heads=4, key_heads=2, vocabulary=512, length=32)
 
 
-def _rotated(x):
+def rotated(x):
     half = x.shape[-1] // 2
     angles = jnp.outer(jnp.arange(x.shape[1]), 5e5 ** (-jnp.arange(half) / half))[:, None]
     cos, sin, a, b = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
@@ -42,7 +42,7 @@ def _loss(sizes, attend, checkpointed, norm, gate, head):
     def layer(x, w):
         h = norm(x, w["attention_norm"])
         q, k, v = ((h @ w[n]).reshape(*x.shape[:2], -1, sizes.width // sizes.heads) for n in "qkv")
-        x += attend(_rotated(q), _rotated(k), v, is_causal=True).reshape(x.shape) @ w["out"]
+        x += attend(rotated(q), rotated(k), v, is_causal=True).reshape(x.shape) @ w["out"]
         h = norm(x, w["mlp_norm"])
         return x + gate(h @ w["gate"], h @ w["up"]) @ w["down"], None
 

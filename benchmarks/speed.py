@@ -12,7 +12,16 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import attention, command, fine_tuning, heads, linen_models, smollm, steps
+from benchmarks import (
+    attention,
+    command,
+    fine_tuning,
+    heads,
+    linen_models,
+    real_models,
+    smollm,
+    steps,
+)
 from benchmarks.measuring import Contender, compiled, in_jax, in_torch, race, torch
 from benchmarks.work import Work
 from catalog import models, peers, samples
@@ -146,6 +155,7 @@ def losses():
 
 def attentions():
     yield from (timed(work, 5) for work in attention.for_cpus())
+    yield from (timed(work, 3) for work in real_models.for_cpus())
     yield timed(smollm.step(), 3)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from benchmarks import attention, command, fine_tuning, heads, linen_models, llama
+from benchmarks import attention, command, fine_tuning, heads, linen_models, llama, real_models
 from benchmarks.offline.targets import TARGETS
 from benchmarks.work import Work
 from catalog import peers, samples
@@ -45,6 +45,7 @@ def works():
     yield from fine_tuning.for_accelerators()
     yield from attention.for_accelerators()
     yield from llama.steps()
+    yield from real_models.for_accelerators()
     yield from linen_models.for_accelerators()
 
 
