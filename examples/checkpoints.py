@@ -1,37 +1,56 @@
-"""Reads a Hugging Face model, and refuses by name whatever an example cannot reproduce."""
+"""Reads and writes Hugging Face models. It refuses by name whatever an example cannot reproduce."""
 
 import json
 from pathlib import Path
 
 import jax.numpy as jnp
+import numpy as np
 
 _UNQUANTISED = ("float16", "bfloat16", "float32", "float64")
 # In any architecture, another value of these would change the outputs.
 _ALWAYS_REQUIRED = {"quantization_config": None, "auto_map": None, "is_causal": True}
 
 
-def load(model):
-    """The `Checkpoint` of a hub name or a folder, and its function from text to token ids."""
+def _path(model, name):
     from huggingface_hub import hf_hub_download
+
+    try:
+        found = Path(model, name) if Path(model).is_dir() else hf_hub_download(model, name)
+        return str(Path(found).resolve(strict=True))
+    except (OSError, ValueError) as error:
+        raise SystemExit(
+            f"Found no {name} for the model {model!r}. Give --model a hub name or a folder "
+            f"with that file, or try --tiny.\n{error}"
+        ) from None
+
+
+def load(model):
+    """The `Checkpoint` of a hub name or a folder."""
     from safetensors.flax import load_file
+
+    config = json.loads(Path(_path(model, "config.json")).read_bytes())
+    _path(model, "tokenizer.json")  # It is needed too, and better missed before a large download.
+    return Checkpoint(config, load_file(_path(model, "model.safetensors")))
+
+
+def encoder(model):
+    """The model's function from text to token ids."""
     from tokenizers import Tokenizer
 
-    def path(name):
-        try:
-            found = Path(model, name) if Path(model).is_dir() else hf_hub_download(model, name)
-            return str(Path(found).resolve(strict=True))
-        except (OSError, ValueError) as error:
-            raise SystemExit(
-                f"Found no {name} for the model {model!r}. Give --model a hub name or a folder "
-                f"with that file, or try --tiny.\n{error}"
-            ) from None
-
-    config = json.loads(Path(path("config.json")).read_bytes())
-    tokenizer = Tokenizer.from_file(path("tokenizer.json"))
+    tokenizer = Tokenizer.from_file(_path(model, "tokenizer.json"))
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    checkpoint = Checkpoint(config, load_file(path("model.safetensors")))
-    return checkpoint, lambda text, **options: tokenizer.encode(text, **options).ids
+    return lambda text: tokenizer.encode(text).ids
+
+
+def save(folder, config, weights):
+    """Writes float32 weights and their `config.json`."""
+    from safetensors.numpy import save_file
+
+    config = {name: value for name, value in config.items() if name != "torch_dtype"}
+    (folder / "config.json").write_text(json.dumps(config | {"dtype": "float32"}, indent=2))
+    weights = {name: np.ascontiguousarray(array) for name, array in weights.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
 def refuse(reason):

@@ -6,6 +6,7 @@ from flax import nnx
 from examples import checkpoints, plumbing
 from examples.gpt2 import GPT2, Config, pretrained
 from examples.plumbing import IGNORED
+from examples.tokenizing import Bytes
 
 
 def padded_paragraphs(text, encode, length):
@@ -18,11 +19,13 @@ def padded_paragraphs(text, encode, length):
 def main(argv=None):
     parser = plumbing.parser_for("finetune_gpt2", __doc__, "distilbert/distilgpt2")
     args, text = plumbing.parse(parser, argv)
+    if plumbing.holds_chats(args.text, text):
+        parser.error(f"{args.text} holds chats. Give plain text, or run examples.finetune_llama")
     rngs = nnx.Rngs(args.seed)
     if args.tiny:
-        model, encode = GPT2(Config(stock=args.stock), rngs), plumbing.encode_bytes
+        model, encode = GPT2(Config(stock=args.stock), rngs), Bytes().encode
     else:
-        checkpoint, encode = checkpoints.load(args.model)
+        checkpoint, encode = checkpoints.load(args.model), checkpoints.encoder(args.model)
         model = pretrained(checkpoint, args.stock, rngs)
     if args.length > model.config.n_positions:
         parser.error(f"--length must be at most {model.config.n_positions} for this model")

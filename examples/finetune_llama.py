@@ -1,6 +1,6 @@
 """Fine-tunes a Llama: on a text or on chats, by preference, or into a smaller copy."""
 
-import functools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,11 @@ import optax
 from flax import nnx
 
 import jaxops
-from examples import chats, checkpoints, plumbing
-from examples.llama import Config, Llama, pretrained
+from examples import chats, checkpoints, llama_files, plumbing, tokenizing
+from examples.llama import Config, Llama
 
 DPO_BETA = 0.1
+MOST_NEW_TOKENS = 48
 
 
 def sft(model, _, rows):
@@ -57,10 +58,10 @@ def distill(student, teacher, rows):
         loss = optax.losses.kl_divergence_with_log_targets(log_q, log_p).mean()
         return loss, {"accuracy": jnp.mean(log_q.argmax(-1) == labels)}
     loss = jaxops.linear_distillation_loss(
-        *head[:2], *teacher_head[:2], teacher_transposed=True, **head.options
+        *head, *teacher_head, teacher_transposed=True, **head.options
     )
     head = jax.lax.stop_gradient(head)
-    _, stats = jaxops.linear_log_probs(*head[:2], labels, return_stats=True, **head.options)
+    _, stats = jaxops.linear_log_probs(*head, labels, return_stats=True, **head.options)
     return loss, {"accuracy": jnp.mean(stats.predictions == labels)}
 
 
@@ -71,9 +72,9 @@ def _chosen(count, args, rng):
     return np.stack([rng.choice(count, args.batch, replace=False) for _ in range(args.steps)])
 
 
-def text_batches(text, encode, args, rng):
+def text_batches(text, tokenizer, args, rng):
     """For `dpo` they hold pairs of passages, and otherwise passages."""
-    tokens, size = np.int32(encode(text)), args.length + 1
+    tokens, size = np.int32(tokenizer.encode(text)), args.length + 1
     needed = max(args.batch, 2 if args.objective == "dpo" else 1) * size
     if len(tokens) < needed:
         raise ValueError(
@@ -89,9 +90,8 @@ def text_batches(text, encode, args, rng):
     return list(np.stack([passages[chosen], spliced], 2))
 
 
-def chat_batches(text, encode, args, rng):
-    encode = functools.partial(encode, add_special_tokens=False)
-    rows = chats.packed(chats.read(text, encode, args.length), args.length)
+def chat_batches(text, tokenizer, args, rng):
+    rows = chats.packed(chats.read(text, tokenizer, args.length), args.length)
     if (count := len(rows.tokens)) < args.batch:
         raise ValueError(f"its chats fill {count} rows. Give more, or lower --batch or --length")
     return [chats.Rows(*(each[batch] for each in rows)) for batch in _chosen(count, args, rng)]
@@ -102,26 +102,61 @@ def _shifted(passages):
     return chats.Rows(passages[:, :-1], passages[:, 1:])
 
 
-def main(argv=None):
+def _parse(argv):
+    """The parser, the checked arguments, the text, and whether that holds chats."""
     parser = plumbing.parser_for("finetune_llama", __doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--objective", choices=OBJECTIVES, default="sft", help="default: sft")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--lora", type=int, metavar="RANK", help="train only adapters of this rank")
+    parser.add_argument(
+        "--learning-rate", type=float, help="default: by objective; more for --lora"
+    )
+    parser.add_argument("--prompt", help="generate from this before and after training")
+    parser.add_argument("--output", type=Path, metavar="DIR", help="save the model in this folder")
     parser.epilog = "With sft, a file named *.jsonl holds a chat on each line."
     args, text = plumbing.parse(parser, argv)
-    if args.lora is not None and args.lora < 1:
-        parser.error("--lora must be at least 1")
+    has_chats = plumbing.holds_chats(args.text, text)
+    faults = {
+        "--lora must be at least 1": args.lora is not None and args.lora < 1,
+        "--learning-rate must be a finite number, and at least 0": (
+            not 0 <= (args.learning_rate or 0) < np.inf
+        ),
+        "--prompt is empty": args.prompt == "",
+        "--output needs a pretrained model; leave out --tiny": args.output and args.tiny,
+        f"{args.text} holds chats, which only sft reads": has_chats and args.objective != "sft",
+    }
+    for message in filter(faults.get, faults):
+        parser.error(message)
+    if args.output:
+        try:
+            args.output.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            parser.error(f"cannot make the folder for --output: {error}")
+    return parser, args, text, has_chats
+
+
+def _generated(model, tokenizer, prompt, is_chat):
+    if is_chat:
+        ids, _ = tokenizer.with_spans(tokenizer.render([{"role": "user", "content": prompt}], True))
+    else:
+        ids = tokenizer.encode(prompt)
+    text = tokenizer.decode(model.generate(ids, MOST_NEW_TOKENS, tokenizer.end_of_text))
+    return text.partition("<|im_end|>")[0]
+
+
+def main(argv=None):
+    parser, args, text, has_chats = _parse(argv)
     options = {"dtype": args.dtype, "stock": args.stock}
     if args.tiny:
-        model, encode = Llama(Config(**options), nnx.Rngs(args.seed)), plumbing.encode_bytes
+        model, tokenizer = Llama(Config(**options), nnx.Rngs(args.seed)), tokenizing.Bytes()
     else:
-        checkpoint, encode = checkpoints.load(args.model)
-        model = pretrained(checkpoint, **options)
+        checkpoint = checkpoints.load(args.model)
+        config, model = checkpoint.config, llama_files.pretrained(checkpoint, **options)
+        tokenizer = tokenizing.Pretrained(args.model)
 
-    has_chats = args.objective == "sft" and args.text.suffix == ".jsonl"
     try:
         draw = chat_batches if has_chats else text_batches
-        batches = draw(text, encode, args, np.random.default_rng(args.seed))
+        batches = draw(text, tokenizer, args, np.random.default_rng(args.seed))
     except ValueError as error:
         parser.error(f"{args.text}: {error}")
     if args.compare:
@@ -139,7 +174,17 @@ def main(argv=None):
     if args.lora:
         model.add_adapters(args.lora, nnx.Rngs(args.seed))
         learning_rate, trained = 10 * learning_rate, nnx.LoRAParam
-    return plumbing.train(model, objective, batches, learning_rate, frozen, trained)
+    learning_rate = learning_rate if args.learning_rate is None else args.learning_rate
+    if args.prompt:
+        print(f"before training: {_generated(model, tokenizer, args.prompt, has_chats)!r}")
+    losses = plumbing.train(model, objective, batches, learning_rate, frozen, trained)
+    if args.prompt:
+        print(f"after training: {_generated(model, tokenizer, args.prompt, has_chats)!r}")
+    if args.output:
+        llama_files.save(args.output, model, config)
+        tokenizer.save(args.output)
+        print(f"saved the model in {args.output}")
+    return losses
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from flax import nnx
 
 import jaxops
 import jaxops.nnx
-from examples.checkpoints import refuse
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +38,11 @@ def _norm(config, rngs):
     return norm(config.hidden_size, epsilon=config.rms_norm_eps, dtype=config.dtype, rngs=rngs)
 
 
-def _rotated(x, theta):
+def _rotated(x, theta, first):
     """Rotary positions, for `[batch, length, heads, width]`."""
     half = x.shape[-1] // 2
-    angles = jnp.outer(jnp.arange(x.shape[1]), theta ** (-jnp.arange(half) / half))[None, :, None]
+    angles = jnp.outer(first + jnp.arange(x.shape[1]), theta ** (-jnp.arange(half) / half))
+    angles = angles[None, :, None]
     cos, sin, a, b = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
@@ -56,26 +56,31 @@ def _attention(config, q, k, v, segment_ids):
     return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True)
 
 
+def _attention_to_cache(config, q, k, v, first):
+    """The queries stand from `first` on, and the keys after them are not yet written."""
+    if not config.stock:
+        return jaxops.dot_product_attention(q, k, v, is_causal=True, query_offset=first)
+    mask = jnp.arange(k.shape[1]) <= first + jnp.arange(q.shape[1])[:, None]
+    return jax.nn.dot_product_attention(q, k, v, mask=mask)
+
+
 def _adapter(config, inputs, rank, outputs, key):
     return nnx.LoRA(inputs, rank, outputs, dtype=config.dtype, rngs=nnx.Rngs(key))
 
 
 class Head(NamedTuple):
-    """The last activations, the embedding table and its adapter, which together give the logits."""
+    """The last activations and the embedding table, which together give the logits."""
 
     x: jax.Array
     table: jax.Array
-    low_rank: tuple | None
 
     def logits(self):
-        x, table, low_rank = jax.tree.map(lambda a: a.astype(self.x.dtype), self)
-        logits = x @ table.T if low_rank is None else x @ table.T + x @ low_rank[0] @ low_rank[1]
-        return logits.astype(jnp.float32)
+        return (self.x @ self.table.astype(self.x.dtype).T).astype(jnp.float32)
 
     @property
     def options(self):
         """The keywords of a fused head."""
-        return {"transposed": True, "dtype": self.x.dtype, "low_rank": self.low_rank}
+        return {"transposed": True, "dtype": self.x.dtype}
 
 
 class Layer(nnx.Module):
@@ -96,16 +101,22 @@ class Layer(nnx.Module):
         y = getattr(self, name)(h)
         return y + self.adapters[name](h) if hasattr(self.adapters, name) else y
 
-    def __call__(self, x, segment_ids):
+    def __call__(self, x, segment_ids=None, cache=None, first=0):
+        """Returns the result, and the `cache` of keys and values with those from `first` on."""
         config, h = self.config, self.input_layernorm(x)
         heads = (*x.shape[:2], -1, config.head_width)
         q, k, v = (self._project(f"{name}_proj", h).reshape(heads) for name in "qkv")
-        q, k = _rotated(q, config.rope_theta), _rotated(k, config.rope_theta)
-        attended = _attention(config, q, k, v, segment_ids)
+        q, k = (_rotated(each, config.rope_theta, first) for each in (q, k))
+        if cache is None:
+            attended = _attention(config, q, k, v, segment_ids)
+        else:
+            cache = jax.lax.dynamic_update_slice_in_dim(cache, jnp.stack([k, v]), first, 2)
+            attended = _attention_to_cache(config, q, *cache, first)
         x += self.o_proj(attended.reshape(*x.shape[:2], -1))
         h = self.post_attention_layernorm(x)
         gate, up = self.gate_proj(h), self.up_proj(h)
-        return x + self.down_proj(nnx.silu(gate) * up if config.stock else jaxops.swiglu(gate, up))
+        gated = nnx.silu(gate) * up if config.stock else jaxops.swiglu(gate, up)
+        return x + self.down_proj(gated), cache
 
 
 class Llama(nnx.Module):
@@ -117,30 +128,48 @@ class Llama(nnx.Module):
         keys = jax.random.split(rngs.params(), config.num_hidden_layers)
         self.layers = nnx.vmap(lambda key: Layer(config, nnx.Rngs(key)))(keys)
         self.norm = _norm(config, rngs)
-        self.adapters = nnx.Dict()
 
     def __call__(self, tokens, segment_ids=None):
+        return self._run(tokens, segment_ids, None, 0)[0]
+
+    def _run(self, tokens, segment_ids, caches, first):
         graph, layers = nnx.split(self.layers)
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
-        def through(x, layer):
-            return nnx.merge(graph, layer)(x, segment_ids), None
+        def through(x, layer_and_cache):
+            layer, cache = layer_and_cache
+            return nnx.merge(graph, layer)(x, segment_ids, cache, first)
 
-        x, _ = jax.lax.scan(through, self.embed_tokens(tokens), layers)
-        low_rank = None
-        if hasattr(self.adapters, "head"):
-            low_rank = self.adapters["head"].lora_a[...], self.adapters["head"].lora_b[...]
-        return Head(self.norm(x), self.embed_tokens.embedding[...], low_rank)
+        x, caches = jax.lax.scan(through, self.embed_tokens(tokens), (layers, caches))
+        return Head(self.norm(x), self.embed_tokens.embedding[...]), caches
+
+    def generate(self, prompt, most, end_of_text=None):
+        """Returns the likeliest tokens after `prompt`, one by one, up to `end_of_text`."""
+        config, (graph, state) = self.config, nnx.split(self)
+
+        @functools.partial(jax.jit, donate_argnums=2)
+        def step(state, tokens, caches, first):
+            head, caches = nnx.merge(graph, state)._run(tokens[None], None, caches, first)
+            return head._replace(x=head.x[0, -1]).logits().argmax(), caches
+
+        sizes = len(prompt) + most, config.num_key_value_heads, config.head_width
+        caches = jnp.zeros((config.num_hidden_layers, 2, 1, *sizes), config.dtype)
+        tokens, seen = list(prompt), 0
+        for _ in range(most):
+            token, caches = step(state, jnp.array(tokens[seen:]), caches, seen)
+            if int(token) == end_of_text:
+                break
+            seen, tokens = len(tokens), [*tokens, int(token)]
+        return tokens[len(prompt) :]
 
     def add_adapters(self, rank, rngs):
-        """Adds LoRA adapters, which start at zero, to the queries, the values and the head."""
+        """Adds LoRA adapters, which start at zero, to the queries and the values."""
         config = self.config
         new = functools.partial(_adapter, config, config.hidden_size, rank)
         for name in ("q_proj", "v_proj"):
             keys = jax.random.split(rngs.params(), config.num_hidden_layers)
             width = getattr(self.layers, name).out_features
             self.layers.adapters[name] = nnx.vmap(new, in_axes=(None, 0))(width, keys)
-        self.adapters["head"] = new(config.vocab_size, rngs.params())
 
     def copy(self, every=1, **changes):
         """A copy that keeps one layer in `every`, with `changes` to the config."""
@@ -148,65 +177,10 @@ class Llama(nnx.Module):
         state["layers"] = jax.tree.map(lambda stacked: stacked[::every], state["layers"])
         depth = len(range(0, self.config.num_hidden_layers, every))
         config = dataclasses.replace(self.config, num_hidden_layers=depth, **changes)
-        return _with_parameters(config, state)
+        return with_parameters(config, state)
 
 
-def _with_parameters(config, parameters):
+def with_parameters(config, parameters):
     graph, state = nnx.split(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))))
     nnx.replace_by_pure_dict(state, jax.tree.map(lambda a: jnp.array(a, jnp.float32), parameters))
     return nnx.merge(graph, state)
-
-
-# What `transformers` takes for a field that a config leaves out.
-_DEFAULTS = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": None,
-    "head_dim": None,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10000.0,
-}
-
-
-def pretrained(checkpoint, **options):
-    """The model in a `checkpoints.Checkpoint`. `options` are further fields of its `Config`."""
-    stored = checkpoint.config
-    field = "rope_scaling" if stored.get("rope_scaling") else "rope_parameters"
-    rope = stored.get(field) or {}
-    if rope.get("rope_type", rope.get("type", "default")) != "default":
-        refuse(f"`{field}` is {rope} in config.json, and RoPE must be unscaled")
-    checkpoint.config = {"tie_word_embeddings": False} | stored | rope
-    checkpoint.require(
-        model_type="llama",
-        hidden_act="silu",
-        tie_word_embeddings=True,
-        attention_bias=False,
-        mlp_bias=False,
-        attention_dropout=0.0,
-        rope_interleaved=False,
-        partial_rotary_factor=1.0,
-    )
-    sizes = checkpoint.fields(_DEFAULTS)
-    sizes["num_key_value_heads"] = sizes["num_key_value_heads"] or sizes["num_attention_heads"]
-    config = Config(**sizes, **options)
-    layer = nnx.eval_shape(lambda: Layer(config, nnx.Rngs(0)))
-
-    def stacked(path):
-        name = path.rpartition(".")[2]
-        ((field, blank),) = nnx.to_pure_dict(nnx.state(getattr(layer, name))).items()
-        names = (f"layers.{i}.{path}.weight" for i in range(config.num_hidden_layers))
-        return name, {field: jnp.stack([checkpoint.take(n, blank.shape[::-1]).T for n in names])}
-
-    paths = [f"self_attn.{n}_proj" for n in "qkvo"] + [
-        f"mlp.{n}_proj" for n in ("gate", "up", "down")
-    ]
-    layers = dict(map(stacked, [*paths, "input_layernorm", "post_attention_layernorm"]))
-    table = checkpoint.take_table("embed_tokens.weight", (config.vocab_size, config.hidden_size))
-    scale = checkpoint.take("norm.weight", (config.hidden_size,))
-    checkpoint.check_all_taken("rotary_emb.inv_freq")
-    return _with_parameters(
-        config, {"embed_tokens": {"embedding": table}, "layers": layers, "norm": {"scale": scale}}
-    )

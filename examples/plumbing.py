@@ -1,6 +1,7 @@
 """What the fine-tuning examples share: the command line and the training loop."""
 
 import argparse
+import re
 import resource
 import sys
 import time
@@ -36,7 +37,7 @@ def parse(parser, argv):
     if args.tiny and args.compare:
         parser.error("--compare needs the pretrained model; leave out --tiny")
     try:
-        text = args.text.read_text(encoding="utf-8")
+        text = args.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
     if not text.strip():
@@ -44,8 +45,10 @@ def parse(parser, argv):
     return args, text
 
 
-def encode_bytes(text, **_):
-    return list(text.encode())
+def holds_chats(path, text):
+    """Tells them by the file's name or its start, so that no model is trained on raw JSON."""
+    has_suffix = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    return has_suffix or bool(re.match(r'[\s[]*\{.*\s*"messages"\s*:', text))
 
 
 def compare_with_transformers(name, tokens, labels, loss):

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
-from examples import chats, finetune_llama, llama, plumbing
+from examples import chats, finetune_gpt2, finetune_llama, llama, plumbing, tokenizing
 
 
 def line(*contents):
@@ -21,7 +21,7 @@ TEXT = "\n".join(line(f"{n}²?", str(n * n)) for n in range(8))
 
 
 def rows_of(text, length):
-    return chats.packed(chats.read(text, plumbing.encode_bytes, length), length)
+    return chats.packed(chats.read(text, tokenizing.Bytes(), length), length)
 
 
 def test_only_the_answers_are_labels():
@@ -48,7 +48,11 @@ def test_a_packed_chat_sees_no_other():
         ('{"messages": [{"role": "robot", "content": "a"}]}', "must be"),
         ('{"messages": [{"role": "assistant", "content": null}]}', "must be"),
         (line("a"), "no message from the assistant"),
-        (line("a" * 200, "b"), "--length"),
+        ('{"messages": []}', "no message from the assistant"),
+        (line("a", "\ud800"), "surrogate"),
+        (line("a", "b").replace('"b"', 'null, "tool_calls": [{}]'), "`tool_calls`"),
+        (line("a", "b").replace('"b"', '"b", "weight": 0.5'), "`weight`"),
+        (line("a", "b").replace("user", "assistant"), "opens with the assistant"),
     ],
 )
 def test_a_bad_line_is_named(bad, message):
@@ -59,8 +63,9 @@ def test_a_bad_line_is_named(bad, message):
 @pytest.mark.whole_contract
 @pytest.mark.parametrize("objective", finetune_llama.OBJECTIVES)
 def test_adapters_train_alike_on_both_stacks(objective, tmp_path):
-    (tmp_path / "chats.jsonl").write_text(TEXT)
-    arguments = [str(tmp_path / "chats.jsonl"), "--tiny", "--steps=3", "--batch=2", "--lora=2"]
+    path = tmp_path / ("chats.jsonl" if objective == "sft" else "text.txt")
+    path.write_text(TEXT.replace("messages", "messages" if objective == "sft" else "words"))
+    arguments = [str(path), "--tiny", "--steps=3", "--batch=2", "--lora=2"]
     arguments += ["--dtype=float32", f"--objective={objective}", "--length=130"]
     ours, stock = finetune_llama.main(arguments), finetune_llama.main([*arguments, "--stock"])
     assert_allclose(ours, stock, 1e-5)
@@ -74,6 +79,40 @@ def test_only_the_adapters_change():
     model.add_adapters(2, nnx.Rngs(1))
     plumbing.train(model, finetune_llama.sft, [rows_of(TEXT, 600)], 0.1, trained=nnx.LoRAParam)
     assert_array_equal(model.embed_tokens.embedding[...], table)
-    assert all(
-        each.lora_b[...].any() for each in (model.adapters["head"], *model.layers.adapters.values())
-    )
+    assert all(each.lora_b[...].any() for each in model.layers.adapters.values())
+
+
+def test_an_answer_of_weight_0_is_no_label():
+    rows = rows_of(line("a", "B", "c", "D").replace('"B"', '"B", "weight": 0'), 200)
+    assert bytes(rows.labels[rows.labels != chats.IGNORED].tolist()) == b"D<|im_end|>"
+
+
+def test_a_prompt_that_is_too_long_is_skipped_and_counted(capsys):
+    long = line("a" * 200, "b")
+    assert rows_of(f"{long}\n{line('a', 'b')}\n{long}", 128).segment_ids.max() == 1
+    assert "beyond --length: 2" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="--length"):
+        rows_of(long, 128)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.JSONL", "a.ndjson", "a.txt"])
+def test_no_example_trains_on_raw_json(name, tmp_path, capsys):
+    (tmp_path / name).write_text(TEXT, "utf-8-sig", newline="\r\n")
+    for example, more, message in [
+        (finetune_llama, [], "its chats fill 8 rows"),
+        (finetune_llama, ["--objective=dpo"], "only sft reads"),
+        (finetune_gpt2, [], "holds chats"),
+    ]:
+        with pytest.raises(SystemExit):
+            example.main([str(tmp_path / name), "--tiny", "--batch=9", "--length=64", *more])
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.whole_contract
+@pytest.mark.parametrize("stock", [False, True])
+def test_the_cache_gives_what_whole_passes_give(stock):
+    model, tokens = llama.Llama(llama.Config(dtype="float32", stock=stock), nnx.Rngs(0)), [5, 9, 2]
+    found = model.generate(tokens, 6)
+    logits = nnx.jit(lambda model, x: model(x).logits())(model, np.int32([tokens + found]))
+    assert found == logits[0, 2:-1].argmax(-1).tolist()
+    assert model.generate(tokens, 6, found[-1]) == found[: found.index(found[-1])]

@@ -1,15 +1,12 @@
 """The examples' loaders, on small models that are written in the Hugging Face layout."""
 
-import json
-
 import numpy as np
 import pytest
 from flax import nnx
 from numpy.testing import assert_array_equal
-from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from examples import checkpoints, gpt2, llama
+from examples import checkpoints, gpt2, llama_files
 
 
 def drawn(shapes):
@@ -38,7 +35,7 @@ GPT2_WEIGHTS = drawn(
 
 
 def load_llama(config=(), weights=()):
-    return llama.pretrained(
+    return llama_files.pretrained(
         checkpoints.Checkpoint(LLAMA | dict(config), LLAMA_WEIGHTS | dict(weights))
     )
 
@@ -111,7 +108,5 @@ def test_a_tokenizer_neither_cuts_nor_pads_the_text(tmp_path):
     tokenizer.enable_truncation(2048)
     tokenizer.enable_padding(length=2048)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
-    save_file(LLAMA_WEIGHTS, tmp_path / "model.safetensors")
-    encode = checkpoints.load(str(tmp_path))[1]
+    encode = checkpoints.encoder(str(tmp_path))
     assert [len(encode("a " * count)) for count in (3, 100_000)] == [3, 100_000]
