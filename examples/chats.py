@@ -10,10 +10,7 @@ from examples.plumbing import IGNORED
 
 ROLES = ("system", "user", "assistant")
 _CALLS = ("tool_calls", "function_call")
-_FORMAT = (
-    'it must be {"messages": [{"role": ..., "content": ...}, ...]}, where a role is one of '
-    f"{', '.join(ROLES)} and a content is a string"
-)
+_FORMAT = 'it must be {"messages": [{"role": ..., "content": ...}, ...]}'
 
 
 class Rows(NamedTuple):
@@ -29,11 +26,13 @@ def _check_message(message):
         raise ValueError(_FORMAT)
     if calls := [name for name in _CALLS if message.get(name)]:
         raise ValueError(f"it has `{calls[0]}`, which this example cannot train on")
-    if message.get("role") not in ROLES or not isinstance(message.get("content"), str):
-        raise ValueError(_FORMAT)
+    if (role := message.get("role")) not in ROLES:
+        raise ValueError(f"a `role` must be one of {', '.join(ROLES)}, got {role!r}")
+    if not isinstance(content := message.get("content"), str):
+        raise ValueError(f"a `content` must be a string, got {content!r}")
     if message.get("weight") not in (None, 0, 1):
         raise ValueError(f"a `weight` must be 0 or 1, got {message['weight']!r}")
-    message["content"].encode()  # JSON can hold half of a surrogate pair, which is no text.
+    content.encode()  # JSON can hold half of a surrogate pair, which is no text.
 
 
 def _messages(line):
