@@ -17,6 +17,7 @@ validation:
 nav:
   - Getting started: index.md
   - Switching: switching.md
+  - Porting a model: porting.md
   - Attention: attention.md
   - Recipes: recipes.md
   - API reference: api.md
