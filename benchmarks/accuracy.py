@@ -40,9 +40,10 @@ def worst_errors(dtype):
         with np.errstate(invalid="ignore"):
             x = x[(abs(x) <= 1e4) & ((abs(x) >= 1e-30) | (x == 0))]
         found = errors(row, x)
-        return [f"`{row.label}`", *(" / ".join(map(cell, found[who])) for who in LIBRARIES)]
+        return [f"`{row.label}`", *(cell(error) for who in LIBRARIES for error in found[who])]
 
-    return pages.table([np.dtype(dtype).name, *LIBRARIES.values()], map(line, CURVED))
+    columns = (f"{name}: {part}" for name in LIBRARIES.values() for part in ("value", "slope"))
+    return pages.table([np.dtype(dtype).name, *columns], map(line, CURVED))
 
 
 def plot():
@@ -69,7 +70,7 @@ def main():
     parser.add_argument("--manual", action="store_true", help="also update the manual")
     args = parser.parse_args()
     tables = "\n\n".join(map(worst_errors, (np.float32, jnp.bfloat16, np.float16)))
-    print(f"Each cell is value / slope.\n\n{tables}")
+    print(tables)
     if args.manual:
         pages.fill(pages.DOCS / "numerics.md", "errors", tables)
         plot()

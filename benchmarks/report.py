@@ -8,15 +8,14 @@ from matplotlib.figure import Figure
 from benchmarks import device, speed
 from benchmarks.offline.targets import TARGETS
 from benchmarks.tables import (
-    BASELINE_TITLES,
     comparison,
     mebibytes,
     milliseconds,
     named,
     on_device,
-    pair,
     speedup,
     times,
+    title,
 )
 from catalog.operators import races
 from tools import pages
@@ -34,6 +33,7 @@ MODELLED = {
     TARGETS[stem].title: data["results"] for stem, data in _read_all(device.MODELLED.parent).items()
 }
 LARGE_HEAD = "8192x4096x128256 bfloat16"
+PORT_COLUMNS = ["One import: speed", "Memory", "Ported: speed", "Memory"]
 
 
 def machine():
@@ -66,27 +66,29 @@ def _modelled(heading, pattern, **more):
 
 
 def modelled_models():
-    return _modelled("Step on one {}", "^step llama, own (?!.*devices)|^switch ")
+    return _modelled("Step on one {}", "^step llama, own (?!.*devices)|^switch (Embed|GroupNorm)")
 
 
 def modelled_heads():
     pattern = (
         rf"^linear_cross_entropy(\(memory\))? {LARGE_HEAD}|^linear_cross_entropy .*float(16|32)$"
     )
-    pattern += r"|^linear_distillation_loss\(speed|^tuning(?!.*split)|^cross_entropy 4096x"
+    pattern += r"|^linear_distillation_loss\(speed|^tuning(?!.*(split|accuracy|top))"
     return _modelled("One {}", pattern)
 
 
 def modelled_meshes():
-    def traffic(found):
-        return pair(found, mebibytes("collective_bytes"), "tuned")
+    def exchanged(side):
+        return lambda found: mebibytes("collective_bytes")(found[side])
 
-    pattern = r"^(linear_cross_entropy |tuning).*split|\(memory.*hidden|own.*checkpointed.*devices"
-    return _modelled("Four {}s", pattern, **{"MiB exchanged, jaxops / tuned": traffic})
+    pattern = r"^linear_cross_entropy .*(batch|hidden axis) split|^tuning.*split"
+    pattern += r"|own.*checkpointed.*devices"
+    traffic = {"MiB exchanged": exchanged("jaxops"), "MiB exchanged, tuned": exchanged("tuned")}
+    return _modelled("Four {}s", pattern, **traffic)
 
 
 def modelled_attention():
-    return _modelled("One {}", "^attention (?!.*split)")
+    return _modelled("One {}", "^attention (?!.*(split|padded|8x1000|64x256|577|x36|2047|lengths))")
 
 
 def _beside_torch():
@@ -100,7 +102,7 @@ def attention():
 
 
 def models():
-    pattern = r"^example|^switch (GPT|attention module$|relu|\w+, batch (8192|32|128|512))"
+    pattern = r"^example|^switch (attention module$|relu|\w+, batch (8192|32|128|512))"
     return comparison("Step", pattern, FOUND)
 
 
@@ -122,41 +124,49 @@ def skipping():
 def core():
     def line(name, in_float32, in_bfloat16):
         both = FOUND[f"{name} {in_float32}"], FOUND[f"{name} {in_bfloat16}"]
-        saved = pair(both[0], mebibytes("saved_bytes"))
-        return [f"`{name}`", *(times(speedup(found)) for found in both), saved]
+        saved = (mebibytes("saved_bytes")(both[0][side]) for side in ("jaxops", "stock"))
+        return [f"`{name}`", *(times(speedup(found)) for found in both), *saved]
 
     names = ("softplus", "leaky_relu", "hard_sigmoid", "dropout")
     rows = [line(name, MAIN, "2^20 bfloat16 gradient") for name in names]
     rows.append(line("nll_loss", "512x32768 float32", "512x32768 bfloat16"))
-    header = ["Speed in float32", "In bfloat16", "MiB kept for the backward pass, jaxops / stock"]
+    header = ["Speed in float32", "In bfloat16", "MiB kept for the backward pass", "By stock"]
     return pages.table(["Measured on a CPU", *header], rows)
 
 
-def headlines():
-    def line(work, where, found, baseline):
-        figures = times(speedup(found, baseline)), pair(found, mebibytes(), baseline)
-        return [work, where, BASELINE_TITLES[baseline], *figures]
+def _ports(run):
+    """Each real model's speed and share of the memory, with one import and ported."""
 
-    llama, head = "step llama, own attention, checkpointed", "tuning, mean, {}% counted, {}"
-    modelled = [
-        ("Linen GPT step, one import changed", "switch GPT", "stock"),
-        ("Llama-3.2-1B step, checkpointed", llama, "stock"),
-        ("The same", llama, "tuned"),
-        ("Head of 128,256 words, half of the tokens count", head.format(50, LARGE_HEAD), "tuned"),
-        ("The same, all count", head.format(100, LARGE_HEAD), "tuned"),
-    ]
-    measured = [
-        ("Linen GPT step, one import changed", "switch GPT"),
-        ("SmolLM2-135M step, half of 2,048 tokens count", *named("^example", FOUND)),
-    ]
-    rows = [
-        line(work, f"{name}, bfloat16, modelled", run[workload], baseline)
-        for name, run in MODELLED.items()
-        for work, workload, baseline in modelled
-    ]
-    rows += [line(work, "CPU, float32, measured", FOUND[name], "stock") for work, name in measured]
-    header = ["Work", "Device", "Baseline", "Speed", "Temporary MiB, jaxops / baseline"]
-    return pages.table(header, rows)
+    def figures(found):
+        ours, stock = (found[side]["temporary_bytes"] for side in ("jaxops", "stock"))
+        return [speedup(found), ours / stock]
+
+    imports = {title(n).removesuffix(", one import"): run[n] for n in named("one import$", run)}
+    return {
+        name: figures(found) + figures(run.get(f"model {name}, ported", found))
+        for name, found in imports.items()
+    }
+
+
+def _port_line(name, figures):
+    return [name, *(f"{n:.2f}" if i % 2 else times(n) for i, n in enumerate(figures))]
+
+
+def real_models():
+    rows = (_port_line(*pair) for pair in _ports(FOUND).items())
+    return pages.table(["CPU, float32, measured", *PORT_COLUMNS], rows)
+
+
+def headlines():
+    means = map(statistics.geometric_mean, zip(*_ports(FOUND).values(), strict=True))
+    rows = [_port_line(*pair) for pair in _ports(MODELLED["H100"]).items()]
+    rows.append(_port_line("All five, smaller, measured on a CPU: geometric mean", means))
+    return pages.table(["Training step on an H100, modelled", *PORT_COLUMNS], rows)
+
+
+def modelled_real_models():
+    rows = (_port_line(*pair) for pair in _ports(MODELLED["H100"]).items())
+    return pages.table(["H100, bfloat16, modelled", *PORT_COLUMNS], rows)
 
 
 def plot():
@@ -176,7 +186,8 @@ def plot():
 
 if __name__ == "__main__":
     on_accelerators = devices, modelled_models, modelled_heads, modelled_meshes, modelled_attention
-    for section in (*on_accelerators, machine, models, losses, skipping, attention):
+    on_cpus = real_models, machine, models, losses, skipping, attention
+    for section in (*on_accelerators, modelled_real_models, *on_cpus):
         pages.fill(pages.DOCS / "performance.md", section.__name__, section())
     for section in (core, headlines):
         pages.fill(pages.ROOT / "README.md", section.__name__, section())

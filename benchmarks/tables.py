@@ -6,7 +6,7 @@ from benchmarks.command import seconds
 from benchmarks.device import failures
 from tools import pages
 
-BASELINE_TITLES = {"stock": "As written", "tuned": "Tuned", "chunked": "Tuned, in chunks"}
+BASELINE_TITLES = {"stock": "as written", "tuned": "tuned"}
 
 
 def named(pattern, run):
@@ -34,14 +34,9 @@ def mebibytes(kind="temporary_bytes"):
     return lambda facts: f"{facts[kind] / 2**20:,.0f}" if kind in facts else facts["failure"]
 
 
-def pair(found, show, baseline="stock"):
-    both = [show(found[side]) for side in ("jaxops", baseline)]
-    return " / ".join(both) if any(both) else ""
-
-
 def title(name):
     """The operator in code type, and the sizes readable."""
-    name = re.sub(r"^(step|switch|attention|call|example|tuning,) ", "", name)
+    name = re.sub(r"^(step|model|switch|attention|call|example|tuning,) ", "", name)
     name = re.sub(
         r"^(\w+_\w+|softmax)(?:\((\w+)\))?", lambda m: f"`{m[1]}`{f', {m[2]},' * bool(m[2])}", name
     )
@@ -49,24 +44,20 @@ def title(name):
 
 
 def comparison(heading, pattern, run, unit="ms", **more):
-    """A column for jaxops and for each baseline. `more` maps headings to functions of a row."""
+    """Our time, the speed against each baseline, and the memory. `more` maps headings to cells."""
     names = named(pattern, run)
-    baselines = [side for side in BASELINE_TITLES if any(side in run[name] for name in names)]
-
-    def cell(found, side):
-        if side not in found:
-            return ""
-        time = milliseconds(found[side]) if side == "jaxops" else times(speedup(found, side))
-        return "; ".join(filter(None, [time, mebibytes()(found[side])]))
+    sides = {s: name for s, name in BASELINE_TITLES.items() if any(s in run[n] for n in names)}
 
     def line(name):
-        cells = (cell(run[name], side) for side in ("jaxops", *baselines))
-        return [title(name), *cells, *(show(run[name]) for show in more.values())]
+        found = run[name]
+        speeds = (times(speedup(found, side)) if side in found else "" for side in sides)
+        sizes = (mebibytes()(found[side]) if side in found else "" for side in ("jaxops", *sides))
+        others = (show(found) for show in more.values())
+        return [title(name), milliseconds(found["jaxops"]), *speeds, *sizes, *others]
 
-    is_timed = any(seconds(run[name]["jaxops"]) for name in names)
-    titles = [f"{BASELINE_TITLES[side]}: {'speed; ' * is_timed}MiB" for side in baselines]
-    ours = f"jaxops: {f'{unit}; ' * is_timed}MiB"
-    return pages.table([heading, ours, *titles, *more], map(line, names))
+    speeds = (f"Speed against {name}" for name in sides.values())
+    sizes = (f"MiB {name}" for name in sides.values())
+    return pages.table([heading, unit, *speeds, "MiB", *sizes, *more], map(line, names))
 
 
 def on_device(data):
