@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,7 +13,6 @@ from jaxops._base.arrays import at_least, cast, in_float16, inverse_power_of_two
 from jaxops._base.chunks import to_be_overwritten
 from jaxops._base.compiling import logger
 from jaxops._base.opaque import in_order
-from jaxops._base.sharding import likely_devices
 from jaxops._base.types import Axes, Function, Tree
 from jaxops._heads.linear import product
 from jaxops._math.logistic import silu_value
@@ -108,5 +106,4 @@ def _silu_value(x: Array, alpha: Array) -> Array:
 
 @to_be_overwritten.variant("gpu")
 def _to_be_overwritten(x: Array) -> Array:
-    is_whole = likely_devices(x) == 1 and not jax.sharding.get_abstract_mesh().manual_axes
-    return lax.empty(x.shape, x.dtype) if is_whole else x  # `empty` would not be sharded.
+    return lax.empty(x.shape, x.dtype)

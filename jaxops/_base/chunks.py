@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._base.opaque import Dispatched
-from jaxops._base.sharding import vary_like
+from jaxops._base.sharding import likely_devices, vary_like
 from jaxops._base.types import Function, Shape, Tree
 
 Carry = TypeVar("Carry")
@@ -81,7 +81,7 @@ def put_part(whole: Array, part: Array, start: Array, *, axis: int) -> Array:
 
 @Dispatched
 def to_be_overwritten(x: Array) -> Array:
-    """Returns `x`, or anything else of its type."""
+    """Returns `x`, or anything else of its type, which then is not sharded."""
     return x
 
 
@@ -150,7 +150,9 @@ def walk_chunks(
         joined = None if axis is None else axis % part.ndim
         shape = [length if i == joined else n for i, n in enumerate(part.shape)]
         zeros = vary_like(jnp.zeros(shape, part.dtype), part)
-        return to_be_overwritten(zeros) if axis is not None and needed is None else zeros
+        is_whole = likely_devices(part) == 1 and not jax.sharding.get_abstract_mesh().manual_axes
+        is_filled = axis is not None and needed is None
+        return to_be_overwritten(zeros) if is_whole and is_filled else zeros
 
     def body(index: Array, state: tuple[Carry, Tree]) -> tuple[Carry, Tree]:
         def join(whole: Array, part: Array, axis: int | None) -> Array:
