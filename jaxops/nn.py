@@ -153,9 +153,8 @@ def dot_product_attention(
     arguments: dict[str, _typing.Any] = dict(locals())
     del arguments["return_residual"]
     if implementation == "cudnn" or (found := _attention_or_none(**arguments)) is None:
-        asked: _typing.Any = (
-            {"return_residual": True} if return_residual else {}
-        )  # JAX 0.7 has none.
+        # JAX 0.7 has no such argument.
+        asked: _typing.Any = {"return_residual": True} if return_residual else {}
         return _jax.nn.dot_product_attention(**arguments | asked)
     result, residual = found
     return (result, residual.astype(result.dtype)) if return_residual else result

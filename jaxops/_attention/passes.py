@@ -107,9 +107,8 @@ class _Scores:
             return d_z, 1
         # This bound takes no pass over the scores. Each key head has its own, as each device may.
         gain = 1 if self._dropout is None else self._dropout.gain
-        size = largest_finite(jnp.linalg.norm(cast(value, self._wide), axis=-2), (-1,))[
-            ..., None, None
-        ]
+        lengths = jnp.linalg.norm(cast(value, self._wide), axis=-2)
+        size = largest_finite(lengths, (-1,))[..., None, None]
         bound = jnp.linalg.norm(g, axis=-1, keepdims=True) * size * gain + jnp.abs(level)
         return in_float16(d_z, largest_finite(bound, (-3, -2)))
 

@@ -165,9 +165,8 @@ def walk_chunks(
     # This first step only shows the types of the parts. It is traced once, and never computed.
     state = carry, map_along(blank, axes, traced_step(carry, jnp.zeros((), jnp.int32))[1])
     if needed is None:
-        return lax.scan(lambda state, i: (body(i, state), None), state, lax.iota(jnp.int32, count))[
-            0
-        ]
+        indices = lax.iota(jnp.int32, count)
+        return lax.scan(lambda state, i: (body(i, state), None), state, indices)[0]
 
     def next_step(pair: Tree) -> Tree:
         return pair[0] + 1, body(*pair)

@@ -13,9 +13,7 @@ class SupportsJaxArray(Protocol):
 
 
 Input: TypeAlias = ArrayLike | SupportsJaxArray  # What a public function takes.
-AnyArray: TypeAlias = (
-    Array | np.ndarray | np.number | np.bool_
-)  # A checked array. Host data stays there.
+AnyArray: TypeAlias = Array | np.ndarray | np.number | np.bool_  # Checked. Host data stays there.
 Real: TypeAlias = AnyArray | float  # A checked number, or an array of floats.
 
 Shape: TypeAlias = tuple[int, ...]

@@ -61,12 +61,8 @@ def _softmax(x: Array, where: Array | None, axes: Axes) -> Array:
 
 def softmax(x: Input, axis: int | Sequence[int] | None = -1, where: Input | None = None) -> Array:
     """Computes a softmax. A fully masked row gives zeros, and entries of `+inf` share the mass."""
-    if is_plain() or getattr(x, "dtype", None) not in (
-        jnp.bfloat16,
-        jnp.float16,
-        jnp.float32,
-        jnp.float64,
-    ):
+    floats = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64
+    if is_plain() or getattr(x, "dtype", None) not in floats:
         return nn.softmax(x, axis, where)
     x, where = broadcast_to_mask(x, where)
     return _softmax(*check_logits(x, axis, where))

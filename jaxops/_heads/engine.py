@@ -179,14 +179,11 @@ def _with_rule(
         if plan_for(wanted)[0] != "recompute" and not jax.tree.leaves(d_statistics):
             d_losses = options.classes.across_shards(d_losses)
             if d_logits is None:  # It scales before it rounds, for float16's sake.
-                return (
-                    unpadded(jax.tree.map(lambda d: d_losses * d, d_heads)),
-                    Given(d_weights),
-                    None,
-                )
-            pull = functools.partial(multiply_out, d_logits.times(d_losses), options=options)
-            every = zip(heads, products, wanted[0], kernel_dtypes, strict=True)
-            d_heads = (pull(h, needed, products=p, wants=w, dtype=d) for h, p, w, d in every)
+                d_heads = jax.tree.map(lambda d: d_losses * d, d_heads)
+            else:
+                pull = functools.partial(multiply_out, d_logits.times(d_losses), options=options)
+                every = zip(heads, products, wanted[0], kernel_dtypes, strict=True)
+                d_heads = (pull(h, needed, products=p, wants=w, dtype=d) for h, p, w, d in every)
             return unpadded(d_heads), Given(d_weights), None
         flags, tree = flatten(wanted[1].broadcast)
         d_summary = jax.tree.map(options.classes.across_shards, (d_terms, d_statistics))

@@ -169,7 +169,7 @@ def binary_cross_entropy_with_logits(
         )
     scalars = check_scalars(label_smoothing=label_smoothing, focal_gamma=focal_gamma)
     targets = as_targets(None, ignore_index, None, sample_weights, None, scalars)
-    targets = targets._replace(labels=as_real("labels", labels))
+    targets = targets._replace(labels=labels)
     check_weights(targets, reduction, shape)
     pos_weight = as_parameter("pos_weight", 1.0 if pos_weight is None else pos_weight, FINITE)
     check_broadcasts_to("pos_weight", pos_weight, shape, "`logits`")

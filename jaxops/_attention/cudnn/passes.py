@@ -115,9 +115,7 @@ def arranged(operands: Operands, call: CudnnCall) -> tuple[KernelInputs, Rows]:
     mask = rules_for_mask(operands, call).allow(keys)
     rows, bias = _rows_and_bias(operands, mask is not None)
     query, key, value = (cast(x, np.float32) for x in operands.without_padding().inputs[:3])
-    if (
-        bias is not None
-    ):  # A bias that stands for a mask may be so large that it absorbs the scores.
+    if bias is not None:  # One that stands for a mask may be large enough to absorb the scores.
         query = jnp.where(like_query(jnp.abs(rows.shift)) > _ABOVE_ANY_SCORE, 0, query)
     inputs = KernelInputs(query, key, value, bias, mask if bias is None else None)
     if dropout is not None:
