@@ -62,7 +62,8 @@ class SeveralLabels(CrossEntropy):
         (d_z,), _ = super().pull(logits, given._replace(tokens=softmax.pivot), saved, None, d_rows)
 
         present = jnp.asarray(z.indices).ravel()  # They rise, with gaps if the vocabulary is split.
-        places = jnp.minimum(jnp.searchsorted(present, labels), present.size - 1)
+        places = jnp.searchsorted(present, labels, method="scan_unrolled")  # One kernel, no loop.
+        places = jnp.minimum(places, present.size - 1)
         found = present.at[places].get(mode="promise_in_bounds") == labels
         return [_added_at(d_z, places, jnp.where(found, d_others, 0))], None
 
