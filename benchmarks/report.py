@@ -33,7 +33,6 @@ MODELLED = {
     TARGETS[stem].title: data["results"] for stem, data in _read_all(device.MODELLED.parent).items()
 }
 LARGE_HEAD = "8192x4096x128256 bfloat16"
-PORT_COLUMNS = ["One import: speed", "Memory", "Ported: speed", "Memory"]
 
 
 def machine():
@@ -148,25 +147,26 @@ def _ports(run):
     }
 
 
-def _port_line(name, figures):
-    return [name, *(f"{n:.2f}" if i % 2 else times(n) for i, n in enumerate(figures))]
+def _port_table(heading, ports):
+    def line(name, figures):
+        return [name, *(f"{n:.2f}" if i % 2 else times(n) for i, n in enumerate(figures))]
+
+    columns = ["One import: speed", "Memory", "Ported: speed", "Memory"]
+    return pages.table([heading, *columns], map(line, ports, ports.values()))
 
 
 def real_models():
-    rows = (_port_line(*pair) for pair in _ports(FOUND).items())
-    return pages.table(["CPU, float32, measured", *PORT_COLUMNS], rows)
+    return _port_table("CPU, float32, measured", _ports(FOUND))
+
+
+def modelled_real_models():
+    return _port_table("H100, bfloat16, modelled", _ports(MODELLED["H100"]))
 
 
 def headlines():
     means = map(statistics.geometric_mean, zip(*_ports(FOUND).values(), strict=True))
-    rows = [_port_line(*pair) for pair in _ports(MODELLED["H100"]).items()]
-    rows.append(_port_line("All five, smaller, measured on a CPU: geometric mean", means))
-    return pages.table(["Training step on an H100, modelled", *PORT_COLUMNS], rows)
-
-
-def modelled_real_models():
-    rows = (_port_line(*pair) for pair in _ports(MODELLED["H100"]).items())
-    return pages.table(["H100, bfloat16, modelled", *PORT_COLUMNS], rows)
+    on_cpu = {"All five, smaller, measured on a CPU: geometric mean": means}
+    return _port_table("Training step on an H100, modelled", _ports(MODELLED["H100"]) | on_cpu)
 
 
 def plot():
