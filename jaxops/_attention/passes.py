@@ -54,8 +54,9 @@ class _Scores:
         self._tile, self._exists, self._keys = tile, rules.key_exists, tile.positions(-1)
         # To scale the queries is cheaper, but in half precision it would round them.
         is_wide = method.dtype == self._wide
-        key = self.columns(walk.keys_and_values[0], walk.key_layout, clears_key)
-        z = self.product("gth,hs->gts", query * scale if is_wide else query, key)
+        self._in_columns = walk.key_layout == KEY_COLUMNS
+        key = self.take(walk.keys_and_values[0], walk.key_layout, clears_key)
+        z = self.dot_keys(query * scale if is_wide else query, key)
         z, self._softcap = z if is_wide else z * scale, softcap
         if softcap is not None:
             self._uncapped = at_least(z, jnp.finfo(z.dtype).min)  # Or `-inf` would hide its key.
@@ -66,10 +67,20 @@ class _Scores:
         self._allowed = rules.allow(self._keys, bias)
         self._is_product = is_wide and softcap is None and bias is None
 
-    def columns(self, x: Array, layout: AxisOrder = KEYS, clears: bool = True) -> Array:
+    def take(self, x: Array, layout: AxisOrder = KEYS, clears: bool = True) -> Array:
         """Takes this tile's keys or values. It `clears` those that do not exist."""
         exists = self._exists if clears else None
+        exists = exists.mT if exists is not None and layout == KEYS else exists
         return only_where(self._tile.take(x, layout), exists, 0)[..., 0, :, :]
+
+    def dot_keys(self, rows: Array, keys: Array) -> Array:
+        """Multiplies each query's row with each of the keys or values, in the walk's layout."""
+        return self.product("gth,hs->gts" if self._in_columns else "gth,sh->gts", rows, keys)
+
+    def sum_per_key(self, columns: Array, weights: Array) -> Array:
+        """Returns each key's weighted sum of the queries' columns, in the walk's layout."""
+        sums = computed_once(self.product("hgt,gts->hs", columns, weights))[..., None, :, :]
+        return sums if self._in_columns else sums.mT
 
     def product(self, axes: str, a: Array, b: Array) -> Array:
         axes = "..." + axes.replace(",", ",...").replace(">", ">...")
@@ -107,7 +118,7 @@ class _Scores:
             return d_z, 1
         # This bound takes no pass over the scores. Each key head has its own, as each device may.
         gain = 1 if self._dropout is None else self._dropout.gain
-        lengths = jnp.linalg.norm(cast(value, self._wide), axis=-2)
+        lengths = jnp.linalg.norm(cast(value, self._wide), axis=-2 if self._in_columns else -1)
         size = largest_finite(lengths, (-1,))[..., None, None]
         bound = jnp.linalg.norm(g, axis=-1, keepdims=True) * size * gain + jnp.abs(level)
         return in_float16(d_z, largest_finite(bound, (-3, -2)))
@@ -162,7 +173,7 @@ def forward(operands: Operands, method: Method, sizes: Shape) -> Attended:
             peak = row_peak(scores.z, (-1,))
             peak = peak if sums is None else jnp.maximum(sums.peak, peak)
             e = scores.exponentials(finite(peak))
-            result = scores.product("gts,vs->gtv", scores.dropped(e), scores.columns(inputs.value))
+            result = scores.product("gts,sv->gtv", scores.dropped(e), scores.take(inputs.value))
             part = Attended(result, peak, row_sum(e, (-1,)))
             return part if sums is None else _joined(sums, part), sees | scores.sees
 
@@ -227,18 +238,16 @@ def backward(
             sums, d_scaled = carry
             scores = _Scores(operands, method, walk, tile, query, clears_key=True)
             p = computed_once(scores.exponentials(peak) * late)
-            value = scores.columns(walk.keys_and_values[1], walk.key_layout)
-            d_value = computed_once(scores.product("vgt,gts->vs", g_t, scores.dropped(p)))
+            value = scores.take(walk.keys_and_values[1], walk.key_layout)
+            d_value = scores.sum_per_key(g_t, scores.dropped(p))
             if wanted.value and tile.sizes == tile.shape:  # Then `p` can make room for `d_z`.
                 d_value, value = in_order(d_value, value)
-            d_z = p * (scores.dropped(scores.product("gtv,vs->gts", g, value)) - level)
+            d_z = p * (scores.dropped(scores.dot_keys(g, value)) - level)
             d_uncapped, d_softcap = scores.pull_cap(d_z)
             d_narrow, factor = scores.narrowed(d_uncapped, g, value, level)
-            d_key = computed_once(scores.product("hgt,gts->hs", query_t, d_narrow))[..., None, :, :]
-            parts = Differentiable(
-                None, d_key * factor * scale, d_value[..., None, :, :], None, d_softcap, d_z
-            )
-            d_scaled += factor * scores.product("gts,hs->gth", d_narrow, scores.columns(inputs.key))
+            d_key = scores.sum_per_key(query_t, d_narrow)
+            parts = Differentiable(None, d_key * factor * scale, d_value, None, d_softcap, d_z)
+            d_scaled += factor * scores.product("gts,sh->gth", d_narrow, scores.take(inputs.key))
             return _added(sums, parts, tile, walk.key_layout), d_scaled
 
         sums, d_scaled = walk.tiles(row, pull_tile, (sums, _zeros(inputs, query.shape)))

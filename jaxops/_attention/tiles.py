@@ -100,15 +100,15 @@ class Tile(NamedTuple):
         return [start for start, _ in cuts], [size for _, size in cuts]
 
     def take(self, x: Array, layout: AxisOrder = SCORES) -> Array:
-        """Takes this tile's part of `x`, with the lanes first. A key is then a column."""
+        """Takes this tile's part of `x`, with the lanes first."""
         starts, sizes = self._window(x, layout)
         if tuple(sizes) != x.shape:
             x = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
-        return jnp.moveaxis(x, -4, layout[0] or 0)
+        return jnp.moveaxis(x, -4, -2) if layout in (QUERIES, KEYS) else x
 
     def put(self, whole: Array, part: Array, layout: AxisOrder = SCORES) -> Array:
         """Undoes `take`."""
-        part = jnp.moveaxis(part, layout[0] or 0, -4)
+        part = jnp.moveaxis(part, -2, -4) if layout in (QUERIES, KEYS) else part
         if part.shape == whole.shape:
             return part
         starts, _ = self._window(whole, layout)
@@ -127,7 +127,7 @@ class Walk:
         shape = operands.inputs.scores_shape
         self._first = Tile(shape, sizes, (0,) * len(shape))
         self._counts = self._first.counts
-        # Keys that several rows read are turned into columns once, and not in each tile.
+        # Columns multiply faster. Turning the keys pays only if several rows of tiles read them.
         self.key_layout = KEY_COLUMNS if self._counts[-2] > 1 else KEYS
         self.keys_and_values = [
             jnp.moveaxis(x, -4, -1) if self.key_layout == KEY_COLUMNS else x

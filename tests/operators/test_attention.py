@@ -345,6 +345,14 @@ def test_memory_grows_with_the_length_and_the_program_does_not():
     assert long.as_text().count("\n") < 1.2 * short.as_text().count("\n")
 
 
+def test_decoding_does_not_turn_the_cache_into_columns():
+    """That copy takes a CPU longer than the products do."""
+    query, cache = (jax.ShapeDtypeStruct((3, n, 2, 8), np.float32) for n in (1, 700))
+    program = jax.jit(attend).lower(query, cache, cache).as_text()
+    assert "x700x8xf32" in program
+    assert "x8x700xf32" not in program
+
+
 def test_the_backward_pass_keeps_no_scores():
     x = np.ones((512, 1, 16), np.float32)
     options = {"is_causal": True, "dropout_key": jax.random.key(0), "dropout_rate": 0.1}
