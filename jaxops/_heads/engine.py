@@ -4,12 +4,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxops._base.arrays import cast, mapped_axis_first, with_rank
 from jaxops._base.autodiff import apply_rule
 from jaxops._base.compiling import logger
-from jaxops._base.opaque import batched_by
+from jaxops._base.opaque import batched_by, in_order
 from jaxops._base.settings import is_plain
 from jaxops._base.sharding import unsharded_along, vary_together, visible_devices
 from jaxops._base.trees import any_leaf, flatten
@@ -130,6 +131,14 @@ def _weighed(weights: Tree, terms: Tree, options: Options) -> Array:
     return jnp.sum(losses) if options.summed else losses
 
 
+def _rounded_early(d_head: Head, dtype: np.dtype) -> Head:
+    """Rounds the kernel's gradient now, or its wide sum would outlive the layers' backward pass."""
+    if d_head.x is None or d_head.kernel is None or d_head.kernel.dtype == dtype:
+        return d_head
+    d_kernel, d_x = in_order(cast(d_head.kernel, dtype), d_head.x)
+    return d_head._replace(x=d_x, kernel=d_kernel)
+
+
 def _with_rule(
     heads: tuple[Head, ...],
     given: Given,
@@ -180,6 +189,7 @@ def _with_rule(
             d_losses = options.classes.across_shards(d_losses)
             if d_logits is None:  # It scales before it rounds, for float16's sake.
                 d_heads = jax.tree.map(lambda d: d_losses * d, d_heads)
+                d_heads = tuple(map(_rounded_early, d_heads, kernel_dtypes))
             else:
                 pull = functools.partial(multiply_out, d_logits.times(d_losses), options=options)
                 every = zip(heads, products, wanted[0], kernel_dtypes, strict=True)

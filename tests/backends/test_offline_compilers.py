@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from benchmarks import attention, heads
+from benchmarks import attention, heads, llama
 from benchmarks.offline.__main__ import compile_for
 from benchmarks.offline.targets import TARGETS
 from benchmarks.work import Work
@@ -39,6 +39,13 @@ def test_a_bfloat16_head_multiplies_in_bfloat16(target, variant, products, share
     program, ours, stock = against_stock(target, work, "linear_cross_entropy" + variant)
     assert [product.dtypes for product, _ in program.products()] == [("bf16", "bf16")] * products
     assert ours["temporary_bytes"] <= share * stock["temporary_bytes"]
+
+
+def test_a_heads_float32_sum_does_not_outlive_its_backward_pass(target):
+    """Stock's attention puts the peak in the layers, after the head and before the tied table."""
+    work = llama.step("default", "checkpointed", sizes=llama.Sizes(layers=2))
+    _, ours, stock = against_stock(target, work, "step")
+    assert ours["temporary_bytes"] <= 1.01 * stock["temporary_bytes"]
 
 
 @pytest.mark.parametrize("layout", heads.LAYOUTS)
