@@ -66,7 +66,7 @@ def _against_stock(work, mesh=None):
 
 
 def compute_capability():
-    """That of a CUDA device, or 0."""
+    """That of a CUDA device, or 0. It does not ask jaxops, whose answer is being checked."""
     device = jax.devices()[0]
     return float(device.compute_capability) if "cuda" in device.client.platform_version else 0
 
