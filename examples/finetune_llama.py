@@ -151,7 +151,7 @@ def main(argv=None):
         model, tokenizer = Llama(Config(**options), nnx.Rngs(args.seed)), tokenizing.Bytes()
     else:
         checkpoint = checkpoints.load(args.model)
-        config, model = checkpoint.config, llama_files.pretrained(checkpoint, **options)
+        model = llama_files.pretrained(checkpoint, **options)
         tokenizer = tokenizing.Pretrained(args.model)
 
     try:
@@ -181,7 +181,7 @@ def main(argv=None):
     if args.prompt:
         print(f"after training: {_generated(model, tokenizer, args.prompt, has_chats)!r}")
     if args.output:
-        llama_files.save(args.output, model, config)
+        llama_files.save(args.output, model, checkpoint.config)
         tokenizer.save(args.output)
         print(f"saved the model in {args.output}")
     return losses

@@ -1,5 +1,7 @@
 """Converts between the Llama of `llama.py` and the files of Hugging Face."""
 
+import copy
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -30,7 +32,7 @@ _DEFAULTS = {
 
 def pretrained(checkpoint, **options):
     """The model in a `checkpoints.Checkpoint`. `options` are further fields of its `Config`."""
-    stored = checkpoint.config
+    stored, checkpoint = checkpoint.config, copy.copy(checkpoint)
     field = "rope_scaling" if stored.get("rope_scaling") else "rope_parameters"
     rope = stored.get(field) or {}
     if rope.get("rope_type", rope.get("type", "default")) != "default":

@@ -54,6 +54,13 @@ def test_a_llama_takes_the_defaults_of_transformers_and_a_table_stored_as_its_he
     assert load_llama({"rope_parameters": {"rope_theta": 5.0}}).config.rope_theta == 5
 
 
+def test_loading_a_llama_leaves_the_config_that_will_be_saved():
+    config = LLAMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}
+    checkpoint = checkpoints.Checkpoint(dict(config), LLAMA_WEIGHTS)
+    llama_files.pretrained(checkpoint)
+    assert checkpoint.config == config
+
+
 def test_a_gpt2_honours_its_config():
     block = load_gpt2().blocks[0]
     assert (block.ln_1.epsilon, block.attention.dropout_rate, block.dropout.rate) == (
