@@ -43,8 +43,7 @@ def test_a_bfloat16_head_multiplies_in_bfloat16(target, variant, products, share
 
 def test_a_heads_float32_sum_does_not_outlive_its_backward_pass(target):
     """Stock's attention puts the peak in the layers, after the head and before the tied table."""
-    work = llama.step("default", "checkpointed", sizes=llama.Sizes(layers=2))
-    _, ours, stock = against_stock(target, work, "step")
+    _, ours, stock = against_stock(target, llama.step("default", "checkpointed"), "step")
     assert ours["temporary_bytes"] <= 1.01 * stock["temporary_bytes"]
 
 
