@@ -64,16 +64,14 @@ def _modelled(heading, pattern, **more):
     return "\n\n".join(tables).replace(" bfloat16", "")
 
 
-def modelled_models():
-    return _modelled("Step on one {}", "^step llama, own (?!.*devices)|^switch (Embed|GroupNorm)")
-
-
-def modelled_heads():
-    pattern = (
-        rf"^linear_cross_entropy(\(memory\))? {LARGE_HEAD}|^linear_cross_entropy .*float(16|32)$"
+def modelled_steps():
+    patterns = (
+        "^step llama, own (?!.*devices)|^switch (Embed|GroupNorm)",
+        rf"^linear_cross_entropy(\(memory\))? {LARGE_HEAD}",
+        r"^linear_cross_entropy (6000x.*|.* float(16|32))$",
+        r"^linear_distillation_loss\(speed|^tuning(?!.*(split|accuracy|top))",
     )
-    pattern += r"|^linear_distillation_loss\(speed|^tuning(?!.*(split|accuracy|top))"
-    return _modelled("One {}", pattern)
+    return _modelled("One {}", "|".join(patterns))
 
 
 def modelled_meshes():
@@ -156,11 +154,9 @@ def _port_table(heading, ports):
 
 
 def real_models():
-    return _port_table("CPU, float32, measured", _ports(FOUND))
-
-
-def modelled_real_models():
-    return _port_table("H100, bfloat16, modelled", _ports(MODELLED["H100"]))
+    runs = {"H100, modelled": MODELLED["H100"], "CPU, measured": FOUND}
+    ports = {f"{n}, {where}": x for where, run in runs.items() for n, x in _ports(run).items()}
+    return _port_table("Training step", ports)
 
 
 def headlines():
@@ -185,9 +181,9 @@ def plot():
 
 
 if __name__ == "__main__":
-    on_accelerators = devices, modelled_models, modelled_heads, modelled_meshes, modelled_attention
+    on_accelerators = devices, modelled_steps, modelled_meshes, modelled_attention
     on_cpus = real_models, machine, models, losses, skipping, attention
-    for section in (*on_accelerators, modelled_real_models, *on_cpus):
+    for section in (*on_accelerators, *on_cpus):
         pages.fill(pages.DOCS / "performance.md", section.__name__, section())
     for section in (core, headlines):
         pages.fill(pages.ROOT / "README.md", section.__name__, section())
