@@ -70,13 +70,8 @@ def above_zero(x: Array) -> Array:
 
 
 def below_zero(x: Array) -> Array:
-    """Returns `x < 0`, also for a subnormal number.
-
-    As integers, the negative floats lie above -0, which is the least, and end at `-inf`.
-    """
-    if is_plain():
-        return x < 0
-    return bits_of(x) - 1 < bits_of(jnp.full((), -jnp.inf, x.dtype))
+    """Returns `x < 0`. One comparison could do, but a CPU would then keep `x`, and not this."""
+    return above_zero(-x)
 
 
 def power_and_log(base: Array, exponent: Array) -> tuple[Array, Array]:

@@ -63,6 +63,21 @@ def test_a_softmax_shares_its_result_with_the_next_layer():
     assert saved_bytes(layers, X) <= 5 * (X.nbytes + A_FEW_PER_ROW)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is about the CPU's compiler")
+def test_unrolled_layers_of_leaky_relu_need_less_memory_than_stocks():
+    def memory(activation):
+        def loss(kernels, x):
+            for kernel in kernels:
+                x = activation(x @ kernel + 1)
+            return (x @ kernels[0])[:, 0].sum()
+
+        kernel, x = (jax.ShapeDtypeStruct((n, 64), np.float32) for n in (64, 8192))
+        compiled = jax.jit(jax.grad(loss)).lower([kernel] * 3, x).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert memory(jaxops.leaky_relu) < 0.9 * memory(jax.nn.leaky_relu)
+
+
 def test_a_scan_keeps_no_more_per_step():
     def layers(x):
         def layer(x, key):
