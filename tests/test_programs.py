@@ -24,6 +24,7 @@ def run(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.whole_contract
 def test_the_demo_learns(run):
     last_line = run("jaxops.demo", "--epochs", 3, "--seed", 1).splitlines()[-1]
     assert float(re.fullmatch(r"test accuracy: (\d\.\d\d)", last_line)[1]) > 0.9
