@@ -271,3 +271,46 @@ def test_stored_rows_of_an_odd_width(platform, ignore_index, transposed):
     d_z = definitions.softmax(x @ kernel + bias) - (np.arange(words) == labels[:, None])
     d_z *= (labels != ignore_index)[:, None]
     assert_close(jax.tree.map(np.float64, found), (d_z @ kernel.T, x.T @ d_z, d_z.sum(0)), 2**-7)
+
+
+def _pushed(loss):
+    def directional(x, kernel, labels):
+        return jax.jvp(lambda *floats: loss(*floats, labels), (x, kernel), (x, kernel))[1]
+
+    return directional
+
+
+def _per_shard(loss):
+    def mean(*arrays):
+        return jax.lax.pmean(loss(*arrays), "d")
+
+    mesh = Mesh(jax.devices()[:2], "d")
+    return jax.shard_map(mean, mesh=mesh, in_specs=(P("d"), P(), P("d")), out_specs=P())
+
+
+def _per_kernel(loss):
+    def total(x, kernel, labels):
+        return jax.vmap(loss, (None, 0, None))(x, jnp.stack([kernel, -kernel]), labels).sum()
+
+    return total
+
+
+@pytest.mark.parametrize(
+    "wrap", [case(wrap, always=wrap is _pushed) for wrap in (_pushed, _per_shard, _per_kernel)]
+)
+def test_a_gpu_rounds_a_summed_gradient_under_transformations(wrap):
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.normal(0, 0.5, s).astype(jnp.bfloat16) for s in [(512, 8), (8, 300)])
+    labels = rng.integers(0, 300, 512, np.int32)
+
+    def unfused(x, kernel, labels):
+        return -jnp.take_along_axis(jax.nn.log_softmax(x @ kernel), labels[:, None], 1).mean()
+
+    def run(loss, *floats):
+        return quick_jit(jax.value_and_grad(wrap(loss), (0, 1)))(*floats, labels)
+
+    with running_like("gpu"):
+        found = run(functools.partial(jaxops.linear_cross_entropy, chunk_size=128), x, kernel)
+    expected = run(unfused, np.float32(x), np.float32(kernel))
+    for ours, truth in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        np.testing.assert_allclose(np.float32(ours), truth, 0, 2**-6 * np.abs(truth).max())
