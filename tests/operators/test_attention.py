@@ -263,6 +263,11 @@ def test_empty_arrays(sizes):
     assert_array_equal(slopes, 0 * q)
 
 
+def test_a_mask_that_allows_all_of_no_keys_gives_zero():
+    q, k = np.ones((2, 3, 2, 4), np.float32), np.ones((2, 0, 2, 4), np.float32)
+    assert_array_equal(attend(q, k, k, mask=np.ones((3, 1), bool)), 0 * q)
+
+
 def test_a_mapped_mask_key_and_gradient_over_several_tiles():
     rng = np.random.default_rng(0)
     shared = dict(zip(FLOATS, normal(rng, 3, 300, 1, 2), strict=False)) | {"bias": normal(rng, 300)}
