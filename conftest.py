@@ -37,8 +37,10 @@ def pytest_xdist_auto_num_workers():
 def pytest_collection_modifyitems(config, items):
     slow = [item for item in items if item.get_closest_marker("whole_contract")]
     share, shares = map(int, config.getoption("--share").split("/"))
-    kept = slow[share - 1 :: shares] if config.getoption("--whole-contract") else []
-    left_out = set(slow) - set(kept)
+    if config.getoption("--whole-contract"):
+        left_out = set(slow) - set(slow[share - 1 :: shares])
+    else:
+        left_out = {*slow, *(item for item in items if item.get_closest_marker("thorough"))}
     items[:] = [item for item in items if item not in left_out]
     config.hook.pytest_deselected(items=list(left_out))
     if hasattr(config, "workeroutput"):  # xdist does not pass this hook on from its workers.

@@ -14,7 +14,7 @@ from tests.compiling import quick_jit
 from tests.contract.argument_cases import FUNCTIONS, MODULES, STAND_INS, parameters_of
 from tests.contract.rows import assert_close
 
-pytestmark = pytest.mark.whole_contract
+pytestmark = pytest.mark.thorough
 # These choose how, where or under what name a result is computed. Other tests watch them.
 SAME_RESULT = {
     *("precision", "optimize", "chunk_size", "implementation", ".out_sharding", "module"),

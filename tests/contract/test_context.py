@@ -19,6 +19,7 @@ from tests.contract.meshes import mesh_of, placed, specs_of
 from tests.contract.results import results_of
 from tests.contract.rows import ONE_PER_MECHANISM, assert_close, each, every_operator_on_request
 
+pytestmark = pytest.mark.thorough
 WRAPPERS = {"plain": lambda f: f, "jit": jax.jit, "checkpoint": jax.checkpoint}
 has_reduced_arrays = pytest.mark.skipif(
     not hasattr(jax, "reshard"), reason="this JAX cannot differentiate them"

@@ -15,6 +15,8 @@ from tests.modules.array_settings import ARGUMENTS, EXPECTED, modules
 from tests.modules.releases import STORED, written_by_a_newer_flax
 from tools.pages import DOCS
 
+pytestmark = pytest.mark.thorough
+
 
 def stored(name):
     return pickle.loads((STORED / "settings-0.3.0.pickle").read_bytes())[name]

@@ -19,7 +19,7 @@ from tests.compiling import quick_jit
 from tests.contract import rows
 from tests.contract.rows import assert_close
 
-pytestmark = pytest.mark.whole_contract
+pytestmark = pytest.mark.thorough
 X = np.float32(np.random.default_rng(0).normal(1, 2, (4, 3, 5, 8)))
 RANDOM = jax.nn.initializers.normal(1.0)
 NAMES = ["RMSNorm", "LayerNorm", "GroupNorm"]

@@ -25,7 +25,7 @@ from tests.operators.attention_reference import FLOATS, errors, in_float64, norm
 from tests.operators.cudnn_double import double
 from tests.platforms import VARIANTS, cpu_only, cpu_variants
 
-pytestmark = cpu_only
+pytestmark = [cpu_only, pytest.mark.thorough]
 LENGTH = 12
 DROPOUT = {"dropout_rate": 0.3, "broadcast_dropout": True}
 KEY = {"dropout_key": jax.random.key(0)}

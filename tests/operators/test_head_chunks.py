@@ -14,6 +14,7 @@ from tests.compiling import quick_jit
 from tests.contract.rows import assert_close, case
 from tests.platforms import one_device, running_like
 
+pytestmark = pytest.mark.thorough
 # The plan, whether tokens are skipped, the dtype, the platform, and whether a mesh says 1 device.
 WAYS = list(
     itertools.product(

@@ -13,7 +13,7 @@ from catalog.residuals import saved_bytes
 from tests.operators.head_shapes import array, head_arrays, temporary_bytes
 from tests.platforms import cpu_only, variants_of
 
-pytestmark = cpu_only
+pytestmark = [cpu_only, pytest.mark.thorough]
 MIB = 2**20
 PLANS = {
     "accumulate": {"optimize": "speed", "chunk_size": 128},

@@ -15,6 +15,7 @@ from tests.compiling import quick_jit
 from tests.contract.rows import case
 from tests.platforms import one_device, running_like
 
+pytestmark = pytest.mark.thorough
 WORDS, COTANGENT = 4100, 1e-6
 GAPS = [*range(20, 101), 1e6]
 PLANS = {"accumulate": {"chunk_size": 2}, "store": {"optimize": "speed"}}

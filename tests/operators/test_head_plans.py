@@ -24,6 +24,8 @@ from tests.contract.rows import assert_close, case, each
 from tests.operators.head_cases import HEADS, PLANS, WORDS, with_every_option
 from tests.platforms import cpu_only, one_device, running_like, variants_of
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize(
     ("name", "plan", "platform"),
