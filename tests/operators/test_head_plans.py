@@ -305,14 +305,11 @@ def test_a_gpu_rounds_a_summed_gradient_under_transformations(wrap):
     x, kernel = (rng.normal(0, 0.5, s).astype(jnp.bfloat16) for s in [(512, 8), (8, 300)])
     labels = rng.integers(0, 300, 512, np.int32)
 
-    def unfused(x, kernel, labels):
-        return -jnp.take_along_axis(jax.nn.log_softmax(x @ kernel), labels[:, None], 1).mean()
-
     def run(loss, *floats):
         return quick_jit(jax.value_and_grad(wrap(loss), (0, 1)))(*floats, labels)
 
     with running_like("gpu"):
         found = run(functools.partial(jaxops.linear_cross_entropy, chunk_size=128), x, kernel)
-    expected = run(unfused, np.float32(x), np.float32(kernel))
+    expected = run(peers.HEAD.stock, np.float32(x), np.float32(kernel))
     for ours, truth in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         np.testing.assert_allclose(np.float32(ours), truth, 0, 2**-6 * np.abs(truth).max())

@@ -7,6 +7,8 @@ import pytest
 import jaxops
 from catalog.activations import ACTIVATIONS
 from catalog.residuals import saved_bytes
+from tests.operators.head_shapes import array, temporary_bytes
+from tests.platforms import cpu_only
 
 ROWS, COLUMNS = 64, 512
 X = np.full((ROWS, COLUMNS), 0.5, np.float32)
@@ -63,7 +65,7 @@ def test_a_softmax_shares_its_result_with_the_next_layer():
     assert saved_bytes(layers, X) <= 5 * (X.nbytes + A_FEW_PER_ROW)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is about the CPU's compiler")
+@cpu_only
 def test_unrolled_layers_of_leaky_relu_need_less_memory_than_stocks():
     def memory(activation):
         def loss(kernels, x):
@@ -71,9 +73,7 @@ def test_unrolled_layers_of_leaky_relu_need_less_memory_than_stocks():
                 x = activation(x @ kernel + 1)
             return (x @ kernels[0])[:, 0].sum()
 
-        kernel, x = (jax.ShapeDtypeStruct((n, 64), np.float32) for n in (64, 8192))
-        compiled = jax.jit(jax.grad(loss)).lower([kernel] * 3, x).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
+        return temporary_bytes(jax.grad(loss), [array(64, 64)] * 3, array(8192, 64))
 
     assert memory(jaxops.leaky_relu) < 0.9 * memory(jax.nn.leaky_relu)
 
