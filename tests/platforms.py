@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 from jax import export
 
+from jaxops._base import opaque, settings
 from jaxops._base.arrays import widened
 from jaxops._base.opaque import Dispatched
 from jaxops._base.settings import assumed_platform
@@ -79,6 +80,8 @@ def running_like(platform):
         if platform != "cpu":
             patch.setattr(jnp, "einsum", widening(jnp.einsum))
             patch.setattr(jax.lax, "dot_general", widening(jax.lax.dot_general))
+            for module in (settings, opaque):  # This patch is no quantiser's.
+                patch.setattr(module, "is_dot_general_patched", lambda: False)
         yield
 
 

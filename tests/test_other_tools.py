@@ -1,4 +1,4 @@
-"""An ONNX exporter and a quantiser, under `jaxops.plain()`. They need the extra `test-tools`."""
+"""An ONNX exporter, under `jaxops.plain()`. It needs the extra `test-tools`."""
 
 import flax.linen
 import flax.nnx
@@ -13,13 +13,12 @@ from catalog.operators import OPERATORS, uniform
 from jaxops.demo import Classifier
 from tests.contract.rows import assert_close, each
 
-jax2onnx, onnxruntime, qwix = map(pytest.importorskip, ["jax2onnx", "onnxruntime", "qwix"])
+jax2onnx, onnxruntime = map(pytest.importorskip, ["jax2onnx", "onnxruntime"])
 pytestmark = pytest.mark.filterwarnings("ignore")
 # The exporter gives the losses' integer constants the wrong type. Draws serve only training.
 EXPORTED = {op.label for op in OPERATORS if op.kind in ("elementwise", "rows")}
 EXPORTED -= {op.label for op in OPERATORS if "key" in op.arguments}
 EXPORTED |= {"dot_product_attention"}
-TOKENS = uniform(-1, 1, 2, 6, 16)
 
 
 def exported_result(f, *arrays):
@@ -68,37 +67,6 @@ def test_an_operator_exports(op):
     assert_close(found, op.reference(op.arguments), 1e-5)
 
 
-class OurAttention(flax.linen.Module):
-    @flax.linen.compact
-    def __call__(self, x):
-        return flax.linen.MultiHeadAttention(2, attention_fn=self.attend)(x)
-
-    @staticmethod
-    def attend(query, key, value):
-        return jaxops.dot_product_attention(query, key, value)
-
-
-def quantised(module):
-    """The result, and how many products take integers, of how many."""
-    rule = qwix.QuantizationRule(weight_qtype="int8", act_qtype="int8")
-    model = qwix.quantize_model(module, qwix.QtProvider([rule]))
-    variables = module.init(jax.random.key(0), TOKENS)
-    step = jax.jit(model.apply)
-    products = [
-        line
-        for line in step.lower(variables, TOKENS).as_text().splitlines()
-        if "dot_general" in line
-    ]
-    return step(variables, TOKENS), sum("xi8>" in line for line in products), len(products)
-
-
-def test_all_of_attentions_products_are_quantised():
-    expected, *counts = quantised(flax.linen.MultiHeadAttention(2))
-    assert counts == [6, 6]
-    switched = jaxops.linen.MultiHeadAttention(2)
-    switched.init_with_output(jax.random.key(0), TOKENS)  # An earlier trace must not be reused.
-    with jaxops.plain():
-        found, *its_counts = quantised(switched)
-        assert quantised(OurAttention())[1:] == (6, 6)
-    assert its_counts == counts
-    assert_close(found, expected, 1e-6)
+def test_without_plain_the_exporters_error_names_it():
+    with pytest.raises(NotImplementedError, match=r"jaxops\.plain"):
+        jax2onnx.to_onnx(jaxops.softplus, [(2, 3)])

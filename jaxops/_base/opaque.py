@@ -20,7 +20,13 @@ from jax.tree_util import PyTreeDef
 from jaxops._base import compat
 from jaxops._base.arrays import mapped_axis_first
 from jaxops._base.compiling import always_jit
-from jaxops._base.settings import Settings, current_settings, is_plain, restored
+from jaxops._base.settings import (
+    Settings,
+    current_settings,
+    is_dot_general_patched,
+    is_plain,
+    restored,
+)
 from jaxops._base.trees import replace
 from jaxops._base.types import Aval, Function, Tree
 
@@ -48,7 +54,8 @@ def call_primitive(
     name: str, evaluate: Callable[..., Sequence[Array]], batch: Function
 ) -> Primitive:
     """Makes a primitive that stands for `evaluate`, and that partial evaluation cannot split."""
-    primitive = Primitive(f"jaxops_{name}")
+    # A tool that lacks the primitive prints its name, which is all that we can tell its user.
+    primitive = Primitive(f"jaxops_{name}(see jaxops.plain)")
     primitive.multiple_results = True
     primitive.def_impl(lambda *xs, **kw: always_jit()(functools.partial(evaluate, **kw))(*xs))
     mlir.register_lowering(primitive, mlir.lower_fun(evaluate, multiple_results=True))
@@ -169,6 +176,11 @@ def _lower(
     jaxpr: ClosedJaxpr,
     **_: object,
 ) -> Any:
+    if is_dot_general_patched():  # The variants are traced now, and the float model shares them.
+        raise RuntimeError(
+            "A jitted function that was traced before the quantiser started is being compiled "
+            "inside it. Call the quantised model under `with jaxops.plain():`."
+        )
     exporting = context.module_context.lowering_parameters.for_export
     replacement = call.function.replacement(platform, exporting)
 

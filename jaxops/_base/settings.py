@@ -23,6 +23,7 @@ _SETTERS: dict[str, Function] = {
 plain_mode = jax.make_user_context(False)  # JAX keeps a trace for each of its values.
 assumed_platform = jax.make_user_context(None)  # For whoever compiles for a device that is absent.
 only_looking = jax.make_user_context(False)  # The trace will not run, so nothing else may.
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 USES_VARIANTS = os.environ.get("JAXOPS_VARIANTS") != "0"
 
 
@@ -34,15 +35,26 @@ def likely_platform() -> str:
     return assumed_platform.value or jax.default_backend()
 
 
+def is_dot_general_patched() -> bool:
+    """Tells whether a tool is intercepting matrix products, as a quantiser does while it runs."""
+    code = getattr(jax.lax.dot_general, "__code__", None)  # qwix swaps this, and keeps the name.
+    return code is None or not code.co_filename.startswith(_JAX_FOLDER)
+
+
 def is_plain() -> bool:
-    return bool(plain_mode.value)
+    """Tells whether to trace ordinary JAX code in line.
+
+    A quantiser must see every product, and what it makes of them must enter no cache of ours.
+    """
+    return bool(plain_mode.value) or is_dot_general_patched()
 
 
 @contextlib.contextmanager
 def plain() -> Iterator[None]:
-    """Traces jaxops as ordinary JAX code, for ONNX exporters, quantisers and Pallas.
+    """Traces jaxops as ordinary JAX code, for ONNX exporters and Pallas.
 
-    The block must surround the tracing. `jit` never reuses a trace across its edge.
+    The block must surround the tracing. `jit` never reuses a trace across its edge. A quantiser
+    that intercepts `jax.lax.dot_general`, such as qwix, has the same effect while it runs.
 
     Inside it, a function has no primitive or gradient rule of ours. Its values keep their bounds.
     Its gradients are JAX's own, so they may be less accurate in the tails, and summed in half
@@ -66,7 +78,7 @@ def setting(name: str) -> Hashable:
 
 
 def current_settings() -> Settings:
-    return *map(setting, _SETTERS), is_plain()
+    return *map(setting, _SETTERS), plain_mode.value
 
 
 @contextlib.contextmanager

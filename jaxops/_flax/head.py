@@ -6,14 +6,15 @@ from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxops._base.arrays import cast, rounded_to, with_rank, working_dtype
 from jaxops._base.checks import as_dtype, as_mask, as_real
-from jaxops._base.types import Input
+from jaxops._base.types import Function, Input, Tree
 from jaxops._flax.shared import LOGIT_OPTIONS, fields
-from jaxops._heads.options import LowRank
-from jaxops._losses.cross_entropy import TokenStats
+from jaxops._heads.options import LowRank, is_quantised
+from jaxops._losses.cross_entropy import TokenStats, cross_entropy
 from jaxops._losses.linear_cross_entropy import linear_cross_entropy
 from jaxops._losses.linear_log_probs import linear_log_probs
 from jaxops._losses.targets import Reduction
@@ -34,6 +35,33 @@ def kernel_recipe(initializer: Any, hidden: int, classes: int, transposed: bool)
     if initializer is lecun_normal:
         initializer = jax.nn.initializers.lecun_normal(in_axis=-1, out_axis=-2)
     return initializer, (classes, hidden)
+
+
+def _dense(
+    x: Array,
+    kernel: Array,
+    low_rank: LowRank | None,
+    *,
+    bias: Array | None,
+    dtype: DTypeLike | None,
+    transposed: bool,
+    precision: lax.PrecisionLike,
+    **_: object,
+) -> Array:
+    """Returns `x @ kernel + bias` as Flax's dense layers do, with the adapter's product."""
+
+    def in_dtype(arrays: Tree) -> Tree:
+        return jax.tree.map(lambda a: cast(a, dtype or a.dtype), arrays)
+
+    (x, bias, low_rank), axes = in_dtype((x, bias, low_rank)), ((x.ndim - 1,), (int(transposed),))
+    if is_quantised(kernel):  # Only the function that the quantiser intercepts takes it.
+        logits = lax.dot_general(x, kernel, (axes, ((), ())), precision)
+    else:
+        logits = jnp.tensordot(x, in_dtype(kernel), axes, precision=precision)
+    if low_rank is not None:
+        product: Function = functools.partial(jnp.tensordot, axes=1, precision=precision)
+        logits += functools.reduce(product, low_rank, x)
+    return logits if bias is None else logits + with_rank(bias, logits.ndim)
 
 
 class Methods:
@@ -85,6 +113,10 @@ class Methods:
         x, kernel, options = self._head(x)
         options |= fields(self, LOGIT_OPTIONS)
         options |= {} if reduction is None else {"reduction": reduction}
+        if is_quantised(kernel) and not return_stats and options["axis_name"] is None:
+            logits = _dense(x, kernel, low_rank, **options)
+            of_loss = {name: options[name] for name in LOGIT_OPTIONS}
+            return cross_entropy(logits, labels, sample_weights=sample_weights, **of_loss)
         return linear_cross_entropy(
             x,
             kernel,
@@ -140,15 +172,7 @@ class Methods:
     def logits(self: Any, x: Input, *, low_rank: LowRank | None = None) -> Array:
         """Returns `x @ kernel + bias`, under `softcap`, and `-inf` where `where` is False."""
         x, kernel, options = self._head(x)
-        inputs, kernel, bias, adapter = jax.tree.map(
-            lambda a: cast(a, options["dtype"] or a.dtype), (x, kernel, options["bias"], low_rank)
-        )
-        logits = jnp.tensordot(inputs, kernel, (-1, int(self.transposed)), precision=self.precision)
-        if adapter is not None:
-            product = functools.partial(jnp.tensordot, axes=1, precision=self.precision)
-            logits += functools.reduce(product, adapter, inputs)
-        if bias is not None:
-            logits += with_rank(bias, logits.ndim)
+        logits = _dense(x, kernel, low_rank, **options)
         if self.softcap is not None:
             wide = working_dtype(logits.dtype)
             logits = cast(

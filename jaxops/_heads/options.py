@@ -21,6 +21,7 @@ from jaxops._base.checks import (
     check_per_class,
     shape_of,
 )
+from jaxops._base.settings import is_dot_general_patched
 from jaxops._base.sharding import explicit_shards
 from jaxops._base.types import Input, Shape
 from jaxops._heads.linear import Head, Products
@@ -147,6 +148,12 @@ def _check_low_rank(low_rank: object, hidden: int, classes: int, dtype: np.dtype
     return Head(_as_kernel(a, dtype), _as_kernel(b, dtype), None)
 
 
+def is_quantised(kernel: object) -> bool:
+    """Tells whether a running quantiser has put a container of its own in the kernel's place."""
+    is_array = isinstance(kernel, Array | np.ndarray) or hasattr(kernel, "__jax_array__")
+    return is_dot_general_patched() and not is_array and hasattr(kernel, "shape")
+
+
 def _check_head(
     prefix: str,
     x: Input,
@@ -157,6 +164,11 @@ def _check_head(
     dtype: np.dtype | None,
 ) -> tuple[Head, bool]:
     transposed = as_bool(f"{prefix}transposed", transposed)
+    if is_quantised(kernel):
+        raise TypeError(
+            f"`{prefix}kernel` is quantised, and a fused head takes only floats. Leave it out of "
+            "the quantiser's rules, or call `jaxops.cross_entropy` on the layer's logits."
+        )
     x, kernel = as_real(f"{prefix}x", x), as_real(f"{prefix}kernel", kernel)
     x_shape, kernel_shape = shape_of(x), shape_of(kernel)
     if len(kernel_shape) != 2 or x_shape[-1:] != (kernel_shape[transposed],):

@@ -43,7 +43,7 @@ def refusal(operands: Operands, statics: Statics, call: CudnnCall) -> str | None
     may_be_dense = call.is_required or any(x.shape[-2:] == shape[-2:] for x in given)
     widest = max(CAPABILITIES)
     refusals = {
-        "`jaxops.plain` is in force": is_plain(),
+        "`jaxops.plain` or a quantiser is in force": is_plain(),
         "`query`, `key` and `value` are not in half precision": call.dtype.itemsize != 2,
         "`value` is not as wide as `query`": inputs.value.shape[-1] != width,
         f"the width of `query` is no multiple of 8 up to {widest}": width % 8 or width > widest,
