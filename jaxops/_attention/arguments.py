@@ -1,8 +1,6 @@
 """Checks attention's arguments, and brings them into the form of `operands.py`."""
 
-import functools
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -148,21 +146,15 @@ def check_arguments(
     return arguments, statics
 
 
-def warn_of_ambiguous_axis(arguments: Arguments) -> None:
-    """Warns once if a mask or a bias that may be one per sequence is read as one per head."""
+def check_not_ambiguous(arguments: Arguments) -> None:
+    """Refuses a mask or a bias that could be one per sequence as well as one per head."""
     *batch, _, heads, _ = arguments.query.shape
     for name, shape in (("mask", shape_of(arguments.mask)), ("bias", shape_of(arguments.bias))):
-        if len(shape) == 3 and batch and shape[0] == batch[-1] == heads != 1:
-            _warn_of_rank_3(name)
-
-
-@functools.cache
-def _warn_of_rank_3(name: str) -> None:
-    warnings.warn(
-        f"`{name}` has three axes, and the first is read as the heads, though the batch has that "
-        f"size too. Pass `{name}[:, None]` for one per sequence, or `{name}[None]` for the heads.",
-        stacklevel=4,
-    )
+        if len(shape) == 3 and shape[0] == heads != 1 and heads in batch:
+            raise ValueError(
+                f"`{name}` has shape {shape}, and both the batch and the heads number {heads}. "
+                f"Pass `{name}[:, None]` for one per sequence, or `{name}[None]` for one per head."
+            )
 
 
 def _scores_shape(query: Shape, key: Shape, value: Shape) -> Shape:

@@ -12,7 +12,7 @@ from jaxops._attention.arguments import (
     Window,
     as_operands,
     check_arguments,
-    warn_of_ambiguous_axis,
+    check_not_ambiguous,
 )
 from jaxops._attention.attend import attend
 from jaxops._attention.cudnn.choice import choose
@@ -125,7 +125,8 @@ def dot_product_attention(
         value: Of shape `[..., S, K, V]`.
         bias: Floats that broadcast to `[..., N, T, S]`, added to the scores. `-inf` hides a key.
         mask: Booleans that broadcast to `[..., N, T, S]`. False hides a key. One per sequence
-            is `mask[:, None]`: of three axes, the first is the heads'.
+            is `mask[:, None]`: of three axes, the first is the heads'. If the batch has that size
+            too, such a mask or bias is ambiguous, and raises.
         scale: A finite scalar. The default is `1 / sqrt(H)`.
         is_causal: Whether only keys `j <= p` are visible.
         query_seq_lengths: Integers of shape `[...]`. Later queries see nothing, and may hold NaN.
@@ -161,5 +162,5 @@ def dot_product_attention(
         [1.     1.5    2.3333 3.75  ]
     """
     arguments, statics = check_arguments(**locals())
-    warn_of_ambiguous_axis(arguments)
+    check_not_ambiguous(arguments)
     return _dot_product_attention(arguments, statics)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxops
 from catalog import attention as definition
 from catalog.residuals import saved_bytes
-from jaxops._attention.arguments import _warn_of_rank_3
 from tests.compiling import quick_jit
 from tests.contract.rows import case
 from tests.operators.attention_reference import FLOATS, errors, in_float64, normal, with_gradients
@@ -373,21 +371,18 @@ def test_hidden_tiles_are_skipped():
 
 
 @pytest.mark.parametrize("name", ["mask", "bias"])
-def test_three_axes_that_could_be_the_batch_or_the_heads_warn_once(name, recwarn):
+def test_three_axes_that_could_be_the_batch_or_the_heads_are_refused(name):
     def call(batch, heads, *first, attend=attend):
-        x, dense = (
-            np.ones((batch, 3, heads, 1)),
-            np.ones((*first, 3, 3), bool if name == "mask" else float),
-        )
-        jax.eval_shape(functools.partial(attend, **{name: dense}), x, x, x)
-        return len(recwarn)
+        x = np.ones((*batch, 3, heads, 1))
+        dense = np.ones((*first, 3, 3), bool if name == "mask" else float)
+        assert jax.eval_shape(functools.partial(attend, **{name: dense}), x, x, x).shape == x.shape
 
-    _warn_of_rank_3.cache_clear()
-    warnings.simplefilter("always")
-    assert call(1, 1, 1) == call(2, 2, 1) == call(3, 2, 2) == call(2, 2, 2, 1) == 0
-    assert call(2, 2, 2, attend=jaxops.nn.dot_product_attention) == 0
-    assert call(2, 2, 2) == call(4, 4, 4) == 1
-    assert f"`{name}[:, None]`" in str(recwarn[0].message)
+    for clear in [((1,), 1, 1), ((2,), 2, 1), ((3,), 2, 2), ((2,), 2, 2, 1), ((), 2, 2)]:
+        call(*clear)
+    call((2,), 2, 2, attend=jaxops.nn.dot_product_attention)
+    for batch in [(4,), (4, 2), (2, 4)]:
+        with pytest.raises(ValueError, match=rf"`{name}\[:, None\]`.*`{name}\[None\]`"):
+            call(batch, 4, 4)
 
 
 X = np.zeros((2, 4, 6, 8), np.float32)
