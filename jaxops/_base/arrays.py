@@ -114,12 +114,12 @@ def summed_like(x: Array, operand: Array) -> Array:
     return row_sum(x, tuple(axis for axis, size in enumerate(operand.shape) if size == 1))
 
 
-def resized(x: Array, length: int, axis: int) -> Array:
-    """Cuts an axis to this length, or pads it with zeros."""
+def resized(x: Array, length: int, axis: int, fill: float = 0) -> Array:
+    """Cuts an axis to this length, or pads it with `fill`."""
     if x.shape[axis] == length:
         return x
     widths = [(0, (length - n) * (i == axis % x.ndim), 0) for i, n in enumerate(x.shape)]
-    return lax.pad(x, np.zeros((), x.dtype), widths)
+    return lax.pad(x, np.array(fill, x.dtype), widths)
 
 
 def largest_finite(x: Array, axes: Axes | None = None) -> Array:

@@ -68,6 +68,8 @@ def double(
         p, g = jnp.exp(z - logsumexp[..., None]), jnp.float32(g)
         d_p, d_v = jax.vjp(mix, p, v)[1](g)
         d_q, d_k, d_bias = pull_scores(p * (d_p - jnp.einsum("btnh,btnh->bnt", g, y)[..., None]))
+        if keys % 128 == 64:  # The rest of the block is keys of 0, whose weights may overflow.
+            d_q += 0 * jnp.exp(-logsumexp).mT[..., None].astype(q.dtype)
         return *map(spoiled_beyond, (d_q, d_k, d_v), (*lengths, lengths[1])), d_bias, None
 
     attend = jax.custom_vjp(lambda *operands: forward(*operands)[0])

@@ -17,7 +17,7 @@ from jax import export
 
 import jaxops
 import jaxops.linen
-from jaxops._attention.cudnn import check, choice
+from jaxops._attention.cudnn import check, choice, passes
 from jaxops._base.settings import assumed_platform
 from tests.compiling import quick_jit
 from tests.contract.rows import case
@@ -152,6 +152,49 @@ def test_the_check_gives_the_kernel_what_the_call_does(name, on_double, monkeypa
     jax.jit(gradients_of(**static)).lower(arrays)
     assert on_double() == 2
     assert of_call <= of_check
+
+
+def with_low_scores(keys, **sizes):
+    """The scores of the second query are all near -120."""
+    arrays = arrays_of((1,), queries=sizes.pop("queries", 4), keys=keys, **sizes)
+    arrays["key"][..., 0], arrays["query"][..., 0] = 1, 0
+    arrays["query"][:, 1, :, 0] = -120 * 8**0.5
+    return arrays
+
+
+def alibi(length, existing):
+    """A padded query is far from every key that exists."""
+    distance = np.abs(np.arange(length)[:, None] - np.arange(length))
+    bias = (-(2.0 ** -np.arange(1, 5))[:, None, None] * distance).astype(jnp.bfloat16)
+    return {"bias": bias, "mask": np.arange(length) < existing}
+
+
+HALF_BLOCKS = {
+    "padded to 192": (with_low_scores(191) | {"mask": np.arange(191) > 3}, {}),
+    "96 doubled": (with_low_scores(96) | KEY, DROPOUT),
+    "32 doubled": (with_low_scores(32) | KEY, DROPOUT),
+    "ALiBi": (arrays_of((1,), queries=320) | alibi(320, 40), {}),
+    "no mask": (with_low_scores(64), {}),
+    "causal": (with_low_scores(63, queries=63), CAUSAL),
+    "a window and lengths": (with_low_scores(64, queries=64) | {"query_seq_lengths": 9}, WINDOW),
+}
+
+
+@pytest.mark.parametrize("name", HALF_BLOCKS)
+def test_keys_that_fill_half_a_block_give_no_nan(name, on_double):
+    arrays, static = HALF_BLOCKS[name]
+    found, expected = quick_jit(gradients_of(**static))(arrays), in_float64(arrays, static)
+    assert np.max(list(errors(found, expected))) < 2**-5
+    assert on_double() == 2
+
+
+@pytest.mark.parametrize("is_padded", [True, False])
+def test_the_check_meets_the_fault_of_half_a_block(is_padded, on_double, monkeypatch, recwarn):
+    monkeypatch.setattr(choice, "_ANSWER", None)
+    if not is_padded:
+        monkeypatch.setattr(passes, "padded_lengths", lambda *given: given[:2])
+    jax.jit(gradients_of()).lower(arrays_of(queries=64))
+    assert (on_double(), len(recwarn)) == ((2, 0) if is_padded else (0, 1))
 
 
 def test_a_window_and_lengths_build_no_mask(on_double, monkeypatch):

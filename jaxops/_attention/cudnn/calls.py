@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxops._attention.arguments import Statics
-from jaxops._attention.cudnn.passes import arranged, rules_for_mask
+from jaxops._attention.cudnn.passes import arranged, padded_lengths, rules_for_mask
 from jaxops._attention.operands import CudnnCall, Operands
 from jaxops._base.settings import is_plain
 
@@ -75,6 +75,7 @@ class Kind(NamedTuple):
     width: int
     is_grouped: bool
     are_odd: tuple[bool, ...]  # The two lengths.
+    fills_half_a_block: bool  # See `padded_lengths`.
     is_causal: bool
     has_window: bool
     has_lengths: bool
@@ -88,11 +89,13 @@ class Kind(NamedTuple):
         inputs, _ = jax.eval_shape(lambda operands: arranged(operands, call), operands)
         dense = inputs.mask if inputs.bias is None else inputs.bias
         name = "mask" if inputs.bias is None else "bias" + " with gradient" * bias_gradient
+        queries, keys = operands.inputs.scores_shape[-2:]
         return cls(
             call.dtype,
             inputs.query.shape[-1],
             inputs.query.shape[-2] > 1,
-            tuple(n % 2 == 1 for n in operands.inputs.scores_shape[-2:]),
+            (queries % 2 == 1, keys % 2 == 1),
+            padded_lengths(queries, keys, call.is_causal)[1] > keys + 1,
             call.is_causal,
             call.window is not None,
             inputs.lengths is not None,

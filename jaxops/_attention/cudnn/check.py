@@ -16,7 +16,8 @@ from jaxops._attention.cudnn import passes as kernel_passes
 from jaxops._attention.cudnn.calls import Kind, call_for
 from jaxops._attention.operands import CudnnCall, Differentiable, Method, Operands
 
-_HEADS, _LENGTH = 4, 160  # The kernel's blocks have up to 128 keys.
+_HEADS = 4
+_LOW_ROW, _LOW_SCORE = 40, -120  # `exp(-logsumexp)` overflows there.
 
 
 def both_passes(
@@ -49,14 +50,21 @@ def passes_check(kind: Kind, device: jax.Device) -> bool:
 
 
 def _small_call(kind: Kind, per_sequence: bool) -> dict[str, Any]:
-    """Returns the arguments of a call of this kind, in which some queries may see no key."""
-    rng, (queries, keys) = np.random.default_rng(0), (_LENGTH + odd for odd in kind.are_odd)
+    """Returns the arguments of a call of this kind, with one query whose scores are very low.
+
+    Some queries may see no key.
+    """
+    rng, length = np.random.default_rng(0), 192 if kind.fills_half_a_block else 160
+    queries, keys = (length - odd for odd in kind.are_odd)
 
     def normal(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape).astype(kind.dtype)
 
     key, value = normal(2, 2, keys, _HEADS // (1 + kind.is_grouped), kind.width)
-    call: dict[str, Any] = {"query": normal(2, queries, _HEADS, kind.width), "key": key}
+    query = normal(2, queries, _HEADS, kind.width)
+    key[..., 0], query[..., 0] = 1, 0
+    query[:, _LOW_ROW, :, 0] = _LOW_SCORE * kind.width**0.5
+    call: dict[str, Any] = {"query": query, "key": key}
     call |= {"value": value, "is_causal": kind.is_causal, "broadcast_dropout": True}
     if kind.has_window:
         call["local_window_size"] = 37, 0
@@ -76,6 +84,7 @@ def _is_right(kind: Kind, per_sequence: bool, device: jax.Device) -> bool:
     arguments, statics = check_arguments(**_small_call(kind, per_sequence))
     operands = jax.jit(as_operands, static_argnums=1)(jax.device_put(arguments, device), statics)
     g = np.random.default_rng(1).standard_normal(operands.inputs.query.shape).astype(kind.dtype)
+    g[:, _LOW_ROW] /= 128  # Or that long query would outweigh the others in the keys' gradient.
     call, bias_gradient = call_for(operands, statics), kind.dense_per_sequence is not None
     found, expected = (
         jax.jit(functools.partial(both_passes, module, call, bias_gradient))(operands, g)

@@ -18,7 +18,7 @@ _QUERY, _KEY, _SCORES, _LOGSUMEXP = "tkgh", "skgh", "kgts", "kgto"
 class KernelInputs(NamedTuple):
     """Each array has all batch axes or broadcasts along all, and likewise its two axes of heads.
 
-    Both lengths are even. Never both a bias and a mask are present.
+    The lengths are those of `padded_lengths`. Never both a bias and a mask are present.
     """
 
     query: Array

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxops._attention.cudnn import kernel
 from jaxops._attention.cudnn.kernel import KernelInputs
@@ -20,7 +20,7 @@ from jaxops._attention.operands import (
     like_query,
     numbers_along,
 )
-from jaxops._base.arrays import at_least, cast, only_where, row_peak
+from jaxops._base.arrays import at_least, cast, only_where, resized, row_peak
 from jaxops._base.trees import all_present
 from jaxops._base.types import Shape
 
@@ -44,10 +44,15 @@ def rules_for_mask(operands: Operands, call: CudnnCall) -> Rules:
     return rules._replace(first=first, last=None if call.is_causal else rules.last)
 
 
-def _padded(x: Array, axis: int, fill: float = 0) -> Array:
-    """Makes a length even, because JAX refuses an odd one under a gradient."""
-    widths = [(0, n % 2 * (i == axis % x.ndim), 0) for i, n in enumerate(x.shape)]
-    return lax.pad(x, np.array(fill, x.dtype), widths) if x.shape[axis] % 2 else x
+def padded_lengths(queries: int, keys: int, is_causal: bool) -> tuple[int, int]:
+    """Returns the lengths that the kernel gets. JAX refuses an odd one under a gradient.
+
+    If the keys fill exactly half of their last block of 128, the backward kernel scores the other
+    half as 0. A logsumexp under -88.7 then makes the query's gradient NaN (pytorch#196678).
+    """
+    keys += keys % 2
+    keys += 64 * (keys % 128 == 64)
+    return keys if is_causal else queries + queries % 2, keys
 
 
 def _dense(x: Array, scores: Shape) -> Array:
@@ -123,19 +128,25 @@ def arranged(operands: Operands, call: CudnnCall) -> tuple[KernelInputs, Rows]:
         kept = jnp.broadcast_to(kept, (*kept.shape[:-2], *shape[-2:]))
         inputs, shape = _with_dropout(inputs, kept, dropout.gain), (*shape[:-1], 2 * shape[-1])
 
-    def even(x: Array | None, fill: float) -> Array | None:
-        return None if x is None else _padded(_padded(_dense(x, shape), -2, fill), -1, fill)
+    rows_given, keys_given = padded_lengths(shape[-2], shape[-1], call.is_causal)
+
+    def padded(x: Array | None, fill: float) -> Array | None:
+        if x is None:
+            return None
+        return resized(resized(_dense(x, shape), rows_given, -2, fill), keys_given, -1, fill)
 
     hidden = _hidden_bias(call.dtype)
-    bias = even(None if inputs.bias is None else at_least(inputs.bias, hidden), hidden)
-    mask, lengths = even(inputs.mask, False), None
-    shows_padding = shape[-1] % 2 and bias is None and mask is None and not call.is_causal
+    bias = padded(None if inputs.bias is None else at_least(inputs.bias, hidden), hidden)
+    mask, lengths = padded(inputs.mask, False), None
+    shows_padding = keys_given > shape[-1] and bias is None and mask is None and not call.is_causal
     has_lengths = rules.query_exists is not None or rules.key_exists is not None
     if dropout is None and (has_lengths or shows_padding):
         each = [jnp.broadcast_to(n[..., 0, 0, 0, 0], shape[:-4]) for n in _lengths(operands)]
         lengths = jnp.maximum(jnp.stack(each, -1), 1)  # The kernel gives NaN for a length of 0.
-    query, key, value = (_padded(x, -4) for x in (inputs.query, inputs.key, inputs.value))
-    return KernelInputs(query, key, value, bias, mask, lengths), rows
+    key, value = (resized(x, keys_given, -4) for x in (inputs.key, inputs.value))
+    return KernelInputs(
+        resized(inputs.query, rows_given, -4), key, value, bias, mask, lengths
+    ), rows
 
 
 def _narrowed(inputs: KernelInputs, dtype: np.dtype) -> KernelInputs:
@@ -180,12 +191,13 @@ def backward(
     sees = None if rows.sees is None else attended.total != 0
     g = only_where(cast(cotangents[0], call.dtype), jax.tree.map(like_query, sees), 0)
     logsumexp = (attended.peak - rows.shift) + jnp.log(attended.total)
+    length = inputs.query.shape[-4]
     gradients = kernel.backward(
         call,
         _narrowed(inputs, call.dtype),
-        _padded(cast(attended.result, call.dtype), -4),
-        _padded(only_where(logsumexp, sees, _ABOVE_ANY_SCORE), -2, _ABOVE_ANY_SCORE),
-        _padded(g, -4),
+        resized(cast(attended.result, call.dtype), length, -4),
+        resized(only_where(logsumexp, sees, _ABOVE_ANY_SCORE), length, -2, _ABOVE_ANY_SCORE),
+        resized(g, length, -4),
         len(names),
     )
     found = zip(names, pull(tuple(gradients)), strict=True)
