@@ -30,7 +30,8 @@ def random_call(seed, lengths=(1, 33, 300, 512, 590), window=70, share=0.35):
         return choices[rng.integers(len(choices))]
 
     def broadcast_shape():
-        return tuple(pick(1, n, n) for n in scores)[pick(0, 0, 1, 2) :]
+        shape = tuple(pick(1, n, n) for n in scores)[pick(0, 0, 1, 2) :]
+        return (1, *shape) if len(shape) == 3 and shape[0] in batch else shape
 
     batch, key_heads, queries = pick((), (2,), (3,), (2, 1)), pick(1, 2), pick(*lengths)
     heads, keys = key_heads * pick(1, 3), pick(queries, *lengths[1:])
