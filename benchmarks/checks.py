@@ -88,7 +88,7 @@ def _attention_calls(batch, small, dtype):
     yield call("", length - 1)
     yield call("causal", length - 1, key_heads=2)
     yield attention.like_flax((batch, length, 4, width), dtype, "padded", 0.1, with_dropout)
-    if compute_capability() >= 9:
+    if int(compute_capability()) == 9:
         yield call("causal", width=256, key_heads=1)
 
 

@@ -417,9 +417,18 @@ def test_the_check_notices_five_percent(on_double, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("capability", "width", "is_taken"), [(7.5, 8, False), (8.0, 128, True), (8.9, 136, False)]
+    ("capability", "width", "is_taken"),
+    [
+        (7.5, 8, False),
+        (8.0, 128, True),
+        (8.9, 136, False),
+        (9.0, 256, True),
+        (10.0, 136, False),
+        (12.0, 256, False),
+        (12.0, 128, True),
+    ],
 )
-def test_a_gpu_that_is_too_old_gets_no_warning(
+def test_a_gpu_that_lacks_the_kernel_gets_no_warning(
     capability, width, is_taken, on_double, monkeypatch, recwarn
 ):
     monkeypatch.setattr(choice, "_capability", lambda _: capability)

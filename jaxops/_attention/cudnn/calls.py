@@ -12,8 +12,7 @@ from jaxops._attention.operands import CudnnCall, Operands
 from jaxops._base.settings import is_plain
 
 _MOST_KEYS_FOR_OUR_MASK = 4096
-# The least compute capability for heads up to each width.
-CAPABILITIES = {128: 8, 256: 9}
+_WIDEST = 256
 
 
 def call_for(operands: Operands, statics: Statics) -> CudnnCall:
@@ -41,12 +40,11 @@ def refusal(operands: Operands, statics: Statics, call: CudnnCall) -> str | None
     needs_dense = jax.tree.leaves((rules_for_mask(operands, call), inputs.bias, operands.dropout))
     given = jax.tree.leaves((operands.rules.mask, inputs.bias))
     may_be_dense = call.is_required or any(x.shape[-2:] == shape[-2:] for x in given)
-    widest = max(CAPABILITIES)
     refusals = {
         "`jaxops.plain` or a quantiser is in force": is_plain(),
         "`query`, `key` and `value` are not in half precision": call.dtype.itemsize != 2,
         "`value` is not as wide as `query`": inputs.value.shape[-1] != width,
-        f"the width of `query` is no multiple of 8 up to {widest}": width % 8 or width > widest,
+        f"the width of `query` is no multiple of 8 up to {_WIDEST}": width % 8 or width > _WIDEST,
         "`query` or `key` has a length of 1": min(shape[-2:]) == 1,
         "`scale` is not a positive Python number": call.scale <= 0,
         "`bias` has another dtype than `query`": (
@@ -66,6 +64,15 @@ def refusal(operands: Operands, statics: Statics, call: CudnnCall) -> str | None
         ),
     }
     return next((reason for reason, holds in refusals.items() if holds), None)
+
+
+def refusal_of_gpu(capability: float, width: int) -> str | None:
+    """Returns why a GPU of this compute capability lacks a pass for this width, if it does."""
+    if capability < 8:
+        return "it needs a GPU of compute capability 8 or more"
+    if width > 128 and int(capability) != 9:  # Elsewhere the backward pass may refuse it.
+        return "a width of `query` above 128 needs a GPU of compute capability 9"
+    return None
 
 
 class Kind(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 
 from jaxops._attention.arguments import Statics
 from jaxops._attention.cudnn import passes
-from jaxops._attention.cudnn.calls import CAPABILITIES, Kind, call_for, refusal
+from jaxops._attention.cudnn.calls import Kind, call_for, refusal, refusal_of_gpu
 from jaxops._attention.cudnn.check import both_passes, passes_check
 from jaxops._attention.operands import CudnnCall, Method, Operands
 from jaxops._base.checks import check_option
@@ -53,9 +53,8 @@ def _unless(obstacle: str | None, method: Method) -> Method:
 def _obstacle(operands: Operands, call: CudnnCall, bias_gradient: bool) -> str | None:
     """Returns what in this process stands in the way of a call that the kernel takes."""
     device, query = _cuda_device(), operands.inputs.query
-    least = min(n for width, n in CAPABILITIES.items() if query.shape[-1] <= width)
-    if device is not None and _capability(device) < least:
-        return f"the width of `query` needs a GPU of compute capability {least}"
+    if device is not None and (reason := refusal_of_gpu(_capability(device), query.shape[-1])):
+        return reason
     if not call.is_required and (_ANSWER == "xla" or not USES_VARIANTS):
         return "JAXOPS_ATTENTION or JAXOPS_VARIANTS turns it off"
     is_trusted = call.is_required or _ANSWER == "cudnn"
