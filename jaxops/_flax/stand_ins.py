@@ -6,8 +6,9 @@ import importlib
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,9 @@ from jax.typing import DTypeLike
 
 from jaxops._attention.stand_in import attention_or_none
 from jaxops._base.arrays import cast, working_dtype
-from jaxops._base.checks import concrete, is_floating
+from jaxops._base.checks import UNIT_INTERVAL, as_key, as_scalar, concrete, is_floating
 from jaxops._base.settings import is_plain
-from jaxops._base.types import Function
+from jaxops._base.types import Function, Real
 from jaxops._embedding import look_up
 
 # The arguments of Flax's attention that need no weights.
@@ -63,10 +64,10 @@ def attend_like(original: Function, promote: Function, *args: object, **kwargs: 
     )
     bound.apply_defaults()
     given = bound.arguments
-    rate = given["dropout_rate"]
-    if concrete(rate) == 0 or given["deterministic"]:  # At a rate of 0, that flag may be traced.
-        rate = 0.0
-    if needs_weights or rate >= 1:
+    if (rate := _dropout_rate(given)) == 1:  # Flax would divide 0 by 0.
+        given["deterministic"] = True
+        return jnp.zeros_like(attend_like(original, promote, *bound.args, **bound.kwargs))
+    if needs_weights:
         return original(*args, **kwargs)
     found = attention_or_none(
         *promote(given),
@@ -84,6 +85,18 @@ def attend_like(original: Function, promote: Function, *args: object, **kwargs: 
     return (
         cast(result, working_dtype(result.dtype)) if given.get("force_fp32_for_softmax") else result
     )
+
+
+def _dropout_rate(given: Mapping[str, Any]) -> Real:
+    """Checks attention's dropout, and returns the rate that is in force."""
+    if given["dropout_rate"] is None and given["deterministic"]:
+        return 0.0
+    rate = as_scalar("dropout_rate", given["dropout_rate"], UNIT_INTERVAL)
+    if concrete(rate) == 0 or given["deterministic"]:  # At a rate of 0, that flag may be traced.
+        return 0.0
+    if rate < 1:
+        as_key(given["dropout_rng"], "dropout_rng")
+    return rate
 
 
 def with_signature_of(original: Function) -> Callable[[Function], Function]:

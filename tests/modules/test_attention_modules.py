@@ -12,6 +12,7 @@ import pytest
 
 import jaxops.linen
 import jaxops.nnx
+from jaxops._base.settings import assumed_platform
 from tests.compiling import quick_jit
 from tests.contract.rows import assert_close, case
 from tests.platforms import variants_of
@@ -165,3 +166,25 @@ def test_a_causal_flag_and_a_mask_that_leave_a_query_no_key_under_dropout():
     options = {"mask": mask, "is_causal": True, "dropout_rng": KEY, "dropout_rate": 0.3}
     sides = (nnx.dot_product_attention for nnx in (jaxops.nnx, flax.nnx))
     assert_close(*(quick_jit(lambda f=f: f(query, key, key, **options))() for f in sides), 1e-5)
+
+
+@pytest.mark.parametrize("flavor", [jaxops.linen, jaxops.nnx], ids=["linen", "nnx"])
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])  # On the latter, Flax's code would run.
+def test_the_edges_of_attentions_dropout(flavor, platform):
+    value = np.float32([1, 2, 4, 8]).reshape(1, 4, 1, 1)
+
+    def attend(rate, key=KEY, **options):
+        with assumed_platform(platform):
+            return flavor.dot_product_attention(
+                0 * value, value, value, dropout_rate=rate, dropout_rng=key, **options
+            )
+
+    for rate in (-0.25, np.nan, 1.5):
+        with pytest.raises(ValueError, match=r"`dropout_rate` must be in \[0, 1\]"):
+            attend(rate)
+    with pytest.raises(ValueError, match="`dropout_rng` is None"):
+        attend(0.5, None)
+    with pytest.raises(TypeError, match="`dropout_rng` must be a PRNG key"):
+        attend(0.5, 7)
+    np.testing.assert_array_equal(attend(1.0), 0 * value)
+    np.testing.assert_allclose(attend(1.0, deterministic=True), 3.75 + 0 * value)
