@@ -14,7 +14,7 @@ _NO_WORK = (
     "after-all",
     "partition-id",
 )
-_USUAL_BRANCHES = {"every_label_is_near": 1}
+_USUAL_BRANCHES = {"every_label_is_near": 1, "shrunk_queries_count": 0}
 _SLICES = ("dynamic-slice", "slice", "gather")
 _HEADER = re.compile(r"(?P<entry>ENTRY )?%(?P<name>[\w.-]+) \(.*\{$")
 _LINE = re.compile(r"\s+(?:ROOT )?%([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:,|$)")

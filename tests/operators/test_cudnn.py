@@ -203,6 +203,35 @@ def test_a_window_and_lengths_build_no_mask(on_double, monkeypatch):
     assert [call[:5] for call in calls] == [(None, None, True, True, True)]
 
 
+@pytest.mark.parametrize("lowest", [-1e9, -1e30, jnp.finfo(jnp.bfloat16).min])
+def test_a_bias_that_absorbs_the_scores_gives_stocks_gradients(lowest, on_double):
+    exists = np.arange(LENGTH) < np.array([[LENGTH], [5]])
+    visible = exists[:, None, :, None] & exists[:, None, None, :]
+    arrays = arrays_of(key_heads=4) | {"bias": np.where(visible, 0, lowest).astype(jnp.bfloat16)}
+
+    def run(nn, arrays):
+        return quick_jit(functools.partial(with_gradients, nn.dot_product_attention))(arrays)
+
+    with assumed_platform("gpu"):
+        found = run(jaxops.linen, arrays)
+    assert np.max(list(errors(found, run(flax.linen, jax.tree.map(np.float32, arrays))))) < 2**-6
+    assert on_double() == 2
+
+
+def test_a_padded_query_on_two_keys(on_double):
+    query = jnp.ones((1, 2, 1, 8), jnp.bfloat16)
+    key = query.at[:, 1].set(-1)
+
+    def attend(query):
+        bias = jnp.full((1, 1, 2, 2), -1e9, jnp.bfloat16)
+        return jaxops.linen.dot_product_attention(query, key, key, bias)
+
+    y, pull = quick_jit(functools.partial(jax.vjp, attend))(query)
+    np.testing.assert_allclose(np.float32(y), 0, atol=1e-6)
+    np.testing.assert_allclose(np.float32(pull(query)[0]), 8**0.5, 2**-7)
+    assert on_double() == 2
+
+
 def test_the_lowest_bias_everywhere_hides_nothing(on_double):
     query, key, value = arrays_of(key_heads=4).values()
     bias = np.full((), jnp.finfo(jnp.bfloat16).min)
@@ -309,7 +338,7 @@ def layouts():
 def test_every_layout_on_a_mesh(shape, spec, batch, heads, key_heads, on_double):
     devices = np.reshape(jax.devices()[: math.prod(shape)], shape)
     mesh = jax.sharding.Mesh(devices, ("a", "b")[: len(shape)])
-    arrays = arrays_of((batch,), key_heads, heads=heads) | {"bias": half(heads, LENGTH, LENGTH)}
+    arrays = arrays_of((batch,), key_heads, heads=heads) | {"bias": half(1, heads, LENGTH, LENGTH)}
     if batch > 2:
         arrays["key_value_seq_lengths"] = np.int32(np.arange(batch) + 5)
 

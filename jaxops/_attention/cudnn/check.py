@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -76,6 +77,7 @@ def _small_call(kind: Kind, per_sequence: bool) -> dict[str, Any]:
     if kind.dense:
         dense = normal(1 + per_sequence, _HEADS if kind.dense_per_head else 1, queries, keys)
         dense[dense < -0.5] = dense[..., 5, :] = -np.inf
+        dense[..., 7, :] = max(-1e9, float(jnp.finfo(kind.dtype).min))
         call |= {"mask": dense > -np.inf} if kind.dense == "mask" else {"bias": dense}
     return call
 

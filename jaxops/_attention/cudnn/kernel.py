@@ -4,15 +4,17 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxops._attention.cudnn.partition import NamedShape, on_shards
 from jaxops._attention.operands import CudnnCall
-from jaxops._base.arrays import cast
+from jaxops._base.arrays import cast, only_where
 from jaxops._base.types import Function, Tree
 
 _QUERY, _KEY, _SCORES, _LOGSUMEXP = "tkgh", "skgh", "kgts", "kgto"
+SHRINK = 2.0**-30  # A query times this has scores of nearly 0, and loses no bit in bfloat16.
 
 
 class KernelInputs(NamedTuple):
@@ -88,16 +90,40 @@ def forward(call: CudnnCall, inputs: KernelInputs) -> tuple[Array, Array]:
 
 
 def backward(
-    call: CudnnCall, inputs: KernelInputs, result: Array, logsumexp: Array, g: Array, count: int
+    call: CudnnCall,
+    inputs: KernelInputs,
+    result: Array,
+    logsumexp: Array,
+    g: Array,
+    shrunk: Array | None,
+    count: int,
 ) -> tuple[Array, ...]:
-    """Returns the gradients of the first `count` inputs, in float32."""
+    """Returns the gradients of the first `count` inputs, in float32.
 
-    def on_shard(inputs: KernelInputs, result: Array, logsumexp: Array, g: Array) -> list[Array]:
-        # The pullback is built around the saved arrays, so that no forward kernel runs again.
-        again, its_logsumexp, pull = _linearized(call, inputs, count)
-        saved: Any = {id(again): result, id(its_logsumexp): logsumexp}
-        pull = jax.tree.map(lambda leaf: saved.get(id(leaf), leaf).reshape(leaf.shape), pull)
-        return [cast(gradient, np.float32) for gradient in pull(g.reshape(again.shape))]
+    `shrunk` marks the queries that were multiplied by `SHRINK`. The keys get the gradient that
+    they would get from those queries at full size.
+    """
+
+    def on_shard(
+        inputs: KernelInputs, result: Array, logsumexp: Array, g: Array, shrunk: Array | None
+    ) -> list[Array]:
+        def pulled(g: Array, count: int) -> list[Array]:
+            # The pullback is built around the saved arrays, so that no forward kernel runs again.
+            again, its_logsumexp, pull = _linearized(call, inputs, count)
+            saved: Any = {id(again): result, id(its_logsumexp): logsumexp}
+            pull = jax.tree.map(lambda leaf: saved.get(id(leaf), leaf).reshape(leaf.shape), pull)
+            return list(pull(g.reshape(again.shape)))
+
+        def with_shrunk(d_key: Array) -> Array:
+            return d_key + pulled(only_where(g, shrunk, 0), 3)[1] / SHRINK
+
+        gradients = pulled(g, count)
+        if shrunk is not None:  # They are padding, which a loss seldom reads.
+            with jax.named_scope("shrunk_queries_count"):
+                counts = jnp.any(shrunk & (g != 0))
+                gradients[1] = lax.cond(counts, with_shrunk, lambda d_key: d_key, gradients[1])
+        return [cast(gradient, np.float32) for gradient in gradients]
 
     layouts = [*inputs.layouts, inputs.layouts[0], inputs.per_query, inputs.layouts[0]]
-    return _split(on_shard, (inputs, result, logsumexp, g), layouts, layouts[:count])
+    layouts += [] if shrunk is None else [NamedShape(shrunk.shape, "tkgo")]
+    return _split(on_shard, (inputs, result, logsumexp, g, shrunk), layouts, layouts[:count])

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxops._attention.cudnn import kernel
-from jaxops._attention.cudnn.kernel import KernelInputs
+from jaxops._attention.cudnn.kernel import SHRINK, KernelInputs
 from jaxops._attention.operands import (
     Attended,
     CudnnCall,
@@ -20,12 +20,13 @@ from jaxops._attention.operands import (
     like_query,
     numbers_along,
 )
-from jaxops._base.arrays import at_least, cast, only_where, resized, row_peak
+from jaxops._base.arrays import at_least, cast, only_where, resized, row_peak, slope_only
 from jaxops._base.trees import all_present
 from jaxops._base.types import Shape
 
 _ABOVE_ANY_SCORE = 2.0**30
 _LARGE_BIAS = 2.0**10
+_ABSORBING_BIAS = 2.0**26  # In float32, a score of ordinary size adds nothing to it.
 
 
 class Rows(NamedTuple):
@@ -33,6 +34,12 @@ class Rows(NamedTuple):
 
     sees: Array | None  # None if all see a key.
     shift: Array | float  # It was subtracted from the bias.
+
+    def absorbed(self, dtype: np.dtype) -> Array | None:
+        """Marks the queries whose scores are lost in the bias, as under -1e9 on every key."""
+        if not isinstance(self.shift, Array) or float(jnp.finfo(dtype).max) < _ABSORBING_BIAS:
+            return None
+        return like_query(jnp.abs(self.shift) > _ABSORBING_BIAS)
 
 
 def rules_for_mask(operands: Operands, call: CudnnCall) -> Rules:
@@ -120,8 +127,8 @@ def arranged(operands: Operands, call: CudnnCall) -> tuple[KernelInputs, Rows]:
     mask = rules_for_mask(operands, call).allow(keys)
     rows, bias = _rows_and_bias(operands, mask is not None)
     query, key, value = (cast(x, np.float32) for x in operands.without_padding().inputs[:3])
-    if bias is not None:  # One that stands for a mask may be large enough to absorb the scores.
-        query = jnp.where(like_query(jnp.abs(rows.shift)) > _ABOVE_ANY_SCORE, 0, query)
+    if (absorbed := rows.absorbed(call.dtype)) is not None:  # The scores keep their gradient.
+        query = jnp.where(absorbed, lax.stop_gradient(query) * SHRINK + slope_only(query), query)
     inputs = KernelInputs(query, key, value, bias, mask if bias is None else None)
     if dropout is not None:
         kept = dropout(keys)
@@ -162,7 +169,8 @@ def forward(operands: Operands, method: Method) -> Attended:
     result, logsumexp = result[..., :queries, :, :, :], logsumexp[..., :queries, :]
     peak, total = logsumexp, jnp.ones_like(logsumexp)
     if inputs.bias is not None:
-        peak = logsumexp + shift
+        # The total makes up for this sum's rounding, which XLA would skip for a constant shift.
+        peak = lax.optimization_barrier(logsumexp + shift)
         total = jnp.exp(logsumexp - (peak - shift))
     result = only_where(result, jax.tree.map(like_query, sees), 0)
     return Attended(
@@ -191,13 +199,15 @@ def backward(
     sees = None if rows.sees is None else attended.total != 0
     g = only_where(cast(cotangents[0], call.dtype), jax.tree.map(like_query, sees), 0)
     logsumexp = (attended.peak - rows.shift) + jnp.log(attended.total)
-    length = inputs.query.shape[-4]
+    length, shrunk = inputs.query.shape[-4], rows.absorbed(call.dtype) if wanted.key else None
+    shrunk = None if shrunk is None else jnp.broadcast_to(shrunk, (*given.query.shape[:-1], 1))
     gradients = kernel.backward(
         call,
         _narrowed(inputs, call.dtype),
         resized(cast(attended.result, call.dtype), length, -4),
         resized(only_where(logsumexp, sees, _ABOVE_ANY_SCORE), length, -2, _ABOVE_ANY_SCORE),
         resized(g, length, -4),
+        jax.tree.map(lambda flags: resized(flags, length, -4), shrunk),
         len(names),
     )
     found = zip(names, pull(tuple(gradients)), strict=True)
