@@ -14,7 +14,7 @@ from jaxops._attention.operands import numbers_along
 from jaxops._base.arrays import cast, with_rank, working_dtype
 from jaxops._base.compiling import always_jit
 from jaxops._base.settings import is_plain, likely_platform
-from jaxops._base.sharding import also_split_as, explicit_names, likely_devices, with_auto_axes
+from jaxops._base.sharding import also_split_as, explicit_names, visible_devices, with_auto_axes
 
 _MOST_BYTES_OF_STOCKS_SCORES = 2**31  # On each device.
 _HIDDEN_SCORE = -0.7 * float(np.finfo(np.float32).max)  # That of `jax.nn`.
@@ -44,7 +44,7 @@ def _stock_beats_our_tiles(arguments: Arguments) -> bool:
     size = math.prod(query.shape[:-1]) * key.shape[-3] * query.dtype.itemsize
     if likely_platform() == "cpu" or not isinstance(size, int):
         return False
-    return size <= _MOST_BYTES_OF_STOCKS_SCORES * likely_devices(query, key)
+    return size <= _MOST_BYTES_OF_STOCKS_SCORES * (visible_devices(query, key) or 1)
 
 
 @always_jit("statics")

@@ -23,6 +23,7 @@ from jaxops._base.compiling import always_jit
 from jaxops._base.settings import (
     Settings,
     current_settings,
+    devices_in_use,
     is_dot_general_patched,
     is_plain,
     restored,
@@ -187,7 +188,9 @@ def _lower(
     def evaluate(*leaves: Array) -> Sequence[Array]:
         if replacement is None:
             return jaxpr_as_fun(jaxpr)(*leaves)
-        return jax.tree.leaves(call.apply(replacement, *leaves))
+        count = getattr(context.module_context.axis_context, "num_devices", None)
+        with devices_in_use(None if count == jax.device_count() else count):
+            return jax.tree.leaves(call.apply(replacement, *leaves))
 
     return mlir.lower_fun(evaluate, multiple_results=True)(context, *values)
 

@@ -22,6 +22,7 @@ _SETTERS: dict[str, Function] = {
 }
 plain_mode = jax.make_user_context(False)  # JAX keeps a trace for each of its values.
 assumed_platform = jax.make_user_context(None)  # For whoever compiles for a device that is absent.
+devices_in_use = jax.make_user_context(None)  # While lowering, if the process has more.
 only_looking = jax.make_user_context(False)  # The trace will not run, so nothing else may.
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 USES_VARIANTS = os.environ.get("JAXOPS_VARIANTS") != "0"

@@ -8,6 +8,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxops._base import compat
+from jaxops._base.settings import devices_in_use
 from jaxops._base.types import Function, Shape, Tree
 
 
@@ -62,8 +63,13 @@ def visible_devices(*arrays: Array) -> int | None:
 
 
 def likely_devices(*arrays: Array) -> int:
-    """Returns `visible_devices`. Without a mesh, `jit` may yet be told to use every device."""
-    return visible_devices(*arrays) or jax.device_count()
+    """Returns `visible_devices`. Without a mesh, it returns `possible_devices`."""
+    return visible_devices(*arrays) or possible_devices()
+
+
+def possible_devices() -> int:
+    """Returns how many devices the program runs on. Until it is lowered, that may be all."""
+    return devices_in_use.value or jax.device_count()
 
 
 def explicit_shards(x: Array) -> Shape | None:

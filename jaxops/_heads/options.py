@@ -22,7 +22,7 @@ from jaxops._base.checks import (
     shape_of,
 )
 from jaxops._base.settings import is_dot_general_patched
-from jaxops._base.sharding import explicit_shards
+from jaxops._base.sharding import explicit_shards, possible_devices
 from jaxops._base.types import Input, Shape
 from jaxops._heads.linear import Head, Products
 from jaxops._math.classes import Classes
@@ -51,7 +51,7 @@ class Options(NamedTuple):
 
     @property
     def possible_shards(self) -> int:
-        return self.devices or jax.device_count()
+        return self.devices or possible_devices()
 
     def with_layout_of(self, heads: Sequence[Head]) -> "Options":
         """Notes what the arrays' types say about an explicit mesh."""

@@ -17,7 +17,7 @@ from catalog.residuals import saved_bytes
 from tests.compiling import quick_jit
 from tests.contract.rows import case
 from tests.operators.attention_reference import FLOATS, errors, in_float64, normal, with_gradients
-from tests.platforms import VARIANTS, cpu_variants, one_device, running_like, variants_of
+from tests.platforms import VARIANTS, cpu_only, cpu_variants, one_device, running_like, variants_of
 
 attend = jaxops.dot_product_attention
 
@@ -361,6 +361,20 @@ def test_the_backward_pass_keeps_no_scores():
     x = np.ones((512, 1, 16), np.float32)
     options = {"is_causal": True, "dropout_key": jax.random.key(0), "dropout_rate": 0.1}
     assert saved_bytes(functools.partial(attend, **options), x, x, x) <= 4 * x.nbytes + 32 * 512
+
+
+@cpu_only
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_idle_devices_cost_no_memory(platform):
+    def memory():
+        step = jax.grad(lambda x: jaxops.nn.dot_product_attention(x, x, x).sum())
+        x = jax.ShapeDtypeStruct((8, 2048, 32, 16), np.float32)  # Its scores take 4 GiB.
+        return quick_jit(step).lower(x).compile().memory_analysis().temp_size_in_bytes
+
+    with variants_of(platform):
+        with one_device():
+            alone = memory()
+        assert memory() == alone < 2**31
 
 
 def test_hidden_tiles_are_skipped():
