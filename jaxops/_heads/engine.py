@@ -91,8 +91,9 @@ def _batch(
     if jax.tree.leaves([dim.kernel for dim in head_dims]):
         return None
     operands, its = Operands.of(heads, given), Operands.of(head_dims, given_dims)
-    all_mapped = jax.vmap(lambda *trees: trees, (its.per_token, skippable_dim))
-    per_token, skippable = all_mapped(operands.per_token, skippable)
+    # The last argument gives the size, if nothing else is mapped.
+    all_mapped = jax.vmap(lambda *trees: trees[:2], (its.per_token, skippable_dim, its.broadcast))
+    per_token, skippable = all_mapped(operands.per_token, skippable, operands.broadcast)
     rank = jax.tree.leaves(per_token)[0].ndim
 
     def lifted(array: Array, dim: int | None) -> Array:

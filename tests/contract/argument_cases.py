@@ -115,9 +115,10 @@ _NORM = {"x": X, "scale": uniform(0.5, 2, 8), "epsilon": f32(0.7), "axis": 0}
 _WEIGHED = {"ignore_index": -100, "sample_weights": uniform(1, 2, 8), "reduction": "sum"}
 _LABELLED = _WEIGHED | {"labels": LABELS, "class_weights": uniform(1, 2, 4)}
 _SMOOTHED = {"label_smoothing": f32(0.2), "z_loss": f32(0.1), "softcap": f32(3)}
+_TWO_ORDERS = np.stack([LABELS, np.roll(LABELS, 1)])  # A test maps over both.
 _NLL = _LABELLED | {"x": X.T / 12 + 0.6, "axis": 0, "labels": LABELS % 4, "ignore_index": 1}
 _ENTROPY = _LABELLED | _SMOOTHED | {"logits": X.T, "focal_gamma": f32(1.5), "axis": 0}
-_ENTROPY |= {"where": (X.T < 3) | (np.arange(4)[:, None] == LABELS)}
+_ENTROPY |= {"where": (X.T < 3) | (np.arange(4)[:, None, None] == _TWO_ORDERS).any(1)}
 _TEACHING = {"beta": 0.3, "temperature": f32(2), "reduction": "sum"}
 _HEAD = {"x": X, "kernel": uniform(-1, 1, 6, 4), "transposed": True, "labels": LABELS}
 _HEAD |= {"bias": uniform(-1, 1, 6), "softcap": f32(3), "where": np.arange(6) < 5}

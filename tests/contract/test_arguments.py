@@ -11,7 +11,9 @@ import jaxops.nnx
 from catalog.definitions import is_float
 from catalog.probe import Probe, S, T
 from tests.compiling import quick_jit
+from tests.contract import rows
 from tests.contract.argument_cases import FUNCTIONS, MODULES, STAND_INS, parameters_of
+from tests.contract.results import varied
 from tests.contract.rows import assert_close
 
 pytestmark = pytest.mark.thorough
@@ -94,22 +96,53 @@ def test_everything_public_is_a_subject():
                 assert found in covered or parameters_of(found) == {"x"}
 
 
+def is_array(value):
+    return isinstance(value, np.ndarray | np.generic)
+
+
+def assert_value_and_gradients(ours, reference, case):
+    """Both functions take the case's arrays of floats."""
+    floats = {k: v for k, v in case.items() if is_array(v) and is_float(v)}
+    probe = Probe(ours, reference, floats, step=1e-5)
+    y, gradients = quick_jit(lambda floats: (ours(floats), probe.gradients(floats)))(floats)
+    assert_close(y, reference(floats), TOLERANCE)
+    if "dtype" not in case:  # Finite differences cannot see through a rounding.
+        assert_close(probe.slopes_from(gradients), [probe.expected(S), probe.expected(T)])
+
+
 @every(FUNCTIONS)
 def test_a_function_and_its_gradients(subject):
     for case in cases_of(subject):
-        floats = {
-            k: v for k, v in case.items() if isinstance(v, np.ndarray | np.generic) and is_float(v)
-        }
-        probe = Probe(
+        assert_value_and_gradients(
             lambda floats, case=case: as_vector(subject.ours(**case | floats), jnp),
             lambda floats, case=case: as_vector(subject.reference(**case | floats)),
-            floats,
-            step=1e-5,
+            case,
         )
-        y, gradients = quick_jit(lambda a, p=probe: (p.function(a), p.gradients(a)))(floats)
-        assert_close(y, probe.reference(floats), TOLERANCE)
-        if "dtype" not in case:  # Finite differences cannot see through a rounding.
-            assert_close(probe.slopes_from(gradients), [probe.expected(S), probe.expected(T)])
+
+
+def each_array_argument():
+    for subject in FUNCTIONS:
+        names = {k for given in cases_of(subject) for k, v in given.items() if is_array(v)}
+        for name in sorted(names):
+            always = subject.name == "linear_distillation_loss" and name.endswith(("bias", "where"))
+            yield rows.case(subject, name, always=always, id=f"{subject.name}-{name}")
+
+
+@pytest.mark.parametrize(("subject", "name"), list(each_array_argument()))
+def test_vmap_over_one_argument_alone(subject, name):
+    case = next(case for case in cases_of(subject) if is_array(case.get(name)))
+    case = case | {name: np.stack([case[name], varied(case[name], 1)])}
+
+    def ours(floats):
+        given = case | floats
+        results = jax.vmap(lambda item: subject.ours(**given | {name: item}))(given[name])
+        return jax.vmap(lambda results: as_vector(results, jnp))(results)
+
+    def reference(floats):
+        given = case | floats
+        return np.stack([as_vector(subject.reference(**given | {name: x})) for x in given[name]])
+
+    assert_value_and_gradients(ours, reference, case)
 
 
 @every(STAND_INS + MODULES)
