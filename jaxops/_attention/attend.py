@@ -6,18 +6,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxops._attention import passes
 from jaxops._attention.cudnn import passes as kernel_passes
 from jaxops._attention.cudnn.choice import for_bias_gradient
-from jaxops._attention.operands import Attended, Differentiable, Method, Operands
+from jaxops._attention.operands import Attended, Differentiable, Method, Operands, Rules, like_query
 from jaxops._attention.tiles import tile_shape
 from jaxops._base.arrays import cast, mapped_axis_first
 from jaxops._base.autodiff import apply_rule
+from jaxops._base.checks import nan_unless
 from jaxops._base.compiling import logger
 from jaxops._base.opaque import Call, Dims, Dispatched, batched_by
 from jaxops._base.sharding import likely_devices
+from jaxops._base.trees import all_present
 from jaxops._base.types import Function, Tree
 
 
@@ -99,6 +102,30 @@ attention_forward = AttentionPass(passes.forward, kernel_passes.forward)
 attention_backward = AttentionPass(passes.backward, kernel_passes.backward)
 
 
+def _with_longest_length(
+    inputs: Differentiable, rules: Rules
+) -> tuple[Differentiable, Rules, Array]:
+    """Lets the items along axis 0 share their keys, though each has its own number of them.
+
+    A key that only some have must not bring NaN to the others. So such a key is cleared, and the
+    third result is a factor that is NaN for the items that have it.
+    """
+    exists = rules.key_exists
+    assert exists is not None
+    is_disputed = like_query((exists.any(0, keepdims=True) & ~exists.all(0, keepdims=True)).mT)
+    is_finite = all_present(*(jnp.isfinite(x).all(-1, keepdims=True) for x in inputs[1:3]))
+    is_bad = is_disputed & ~is_finite
+    key, value = (jnp.where(is_bad, 0, x) for x in inputs[1:3])
+    has_bad = jnp.any(exists & jnp.moveaxis(is_bad, -4, -2).mT, -1, keepdims=True)
+    last = jnp.sum(exists, -1, np.int32, keepdims=True) - 1
+    last = last if rules.last is None else jnp.minimum(rules.last, last)
+    return (
+        inputs._replace(key=key, value=value),
+        rules._replace(last=last, key_exists=exists.any(0, keepdims=True)),
+        nan_unless(~has_bad, inputs.scale.dtype),
+    )
+
+
 def _batch(dims: tuple[Operands], operands: Operands, *, method: Method) -> tuple[Array, Array]:
     """Attends once for all items of a `vmap`, so that what they share gets one gradient."""
     (its,) = dims
@@ -107,13 +134,14 @@ def _batch(dims: tuple[Operands], operands: Operands, *, method: Method) -> tupl
     inputs, rules, dropout = jax.tree.map(
         functools.partial(mapped_axis_first, rank=rank), operands, its
     )
-    per_key_head = its.inputs.key, its.inputs.value, its.inputs.scale, its.rules.key_exists
-    if method.cudnn or jax.tree.leaves(per_key_head):
+    if method.cudnn or jax.tree.leaves((its.inputs.key, its.inputs.value)):
         inputs = Differentiable(*(_spread(x, size) for x in inputs[:3]), *inputs[3:])
         return attend(Operands(inputs, rules, dropout), method=method)
 
     # The items share their keys, as the heads of a group do. So they become more such heads.
-    group = inputs.query.shape[-2]
+    group, validity = inputs.query.shape[-2], None
+    if its.rules.key_exists is not None:
+        inputs, rules, validity = _with_longest_length(inputs, rules)
 
     def as_heads(x: Array, axis: int = -3) -> Array:
         if x.shape[0] == x.shape[axis] == 1:
@@ -128,9 +156,12 @@ def _batch(dims: tuple[Operands], operands: Operands, *, method: Method) -> tupl
 
     query = as_heads(_spread(inputs.query, size), -2)
     small, rules, dropout = jax.tree.map(as_heads, (inputs[3:], rules, dropout))
-    inputs = Differentiable(query, *operands.inputs[1:3], *small)
+    inputs = Differentiable(query, inputs.key[0], inputs.value[0], *small)
     result, logsumexp = attend(Operands(inputs, rules, dropout), method=method)
-    return as_items(result, -2), as_items(logsumexp, -3)
+    result, logsumexp = as_items(result, -2), as_items(logsumexp, -3)
+    if validity is None:
+        return result, logsumexp
+    return result * cast(like_query(validity), result.dtype), logsumexp * validity
 
 
 @batched_by(_batch)

@@ -159,6 +159,15 @@ def _reciprocal(total: Array) -> Array:
     return 1 / jnp.where(total == 0, 1, total)
 
 
+def _split_scale(scale: Array) -> tuple[Array, Array | None]:
+    """Returns one scale for all the heads that share a key, and each head's share of it."""
+    if scale.shape[-3] == 1:
+        return scale, None
+    largest = row_peak(jnp.abs(scale), (-3,))  # No share exceeds 1, so float16 cannot overflow.
+    largest = jnp.where(largest > 0, largest, 1)
+    return largest, scale / largest
+
+
 def forward(operands: Operands, method: Method, sizes: Shape) -> Attended:
     """Attends in tiles of `sizes`."""
     inputs, walk = operands.inputs, Walk(operands, sizes)
@@ -229,6 +238,7 @@ def backward(
         # To divide by the total early saves a pass, but in half precision it would round `g`.
         early, late = (_reciprocal(total), 1) if method.dtype == wide else (1, _reciprocal(total))
         g, level = g * early, level * early
+        of_group, share = _split_scale(scale)
         # With these transposed once, no product has to transpose a tile.
         query_t, g_t = (jnp.moveaxis(x, -1, -3) for x in (query, g))
 
@@ -245,16 +255,16 @@ def backward(
             d_z = p * (scores.dropped(scores.dot_keys(g, value)) - level)
             d_uncapped, d_softcap = scores.pull_cap(d_z)
             d_narrow, factor = scores.narrowed(d_uncapped, g, value, level)
-            d_key = scores.sum_per_key(query_t, d_narrow)
-            parts = Differentiable(None, d_key * factor * scale, d_value, None, d_softcap, d_z)
+            d_key = scores.sum_per_key(query_t, d_narrow if share is None else d_narrow * share)
+            parts = Differentiable(None, d_key * factor * of_group, d_value, None, d_softcap, d_z)
             d_scaled += factor * scores.product("gts,sh->gth", d_narrow, scores.take(inputs.key))
             return _added(sums, parts, tile, walk.key_layout), d_scaled
 
         sums, d_scaled = walk.tiles(row, pull_tile, (sums, _zeros(inputs, query.shape)))
         parts = Differentiable(d_scaled * scale, None, None, d_scaled * query)
         if inputs.sinks is not None:
-            share = _fading(row.take(inputs.sinks), peak) * late
-            parts = parts._replace(sinks=-share * level)
+            of_sink = _fading(row.take(inputs.sinks), peak) * late
+            parts = parts._replace(sinks=-of_sink * level)
         return _added(sums, parts, row, walk.key_layout)
 
     pairs = zip((inputs.query, *walk.keys_and_values, *inputs[3:]), wanted, strict=True)
