@@ -131,6 +131,14 @@ class Objective(abc.ABC):
         the arguments.
         """
 
+    def label_terms(self, logits: Sequence[Logits], given: Given) -> Tree:
+        """Returns the terms that read `given.tokens`, for JAX to differentiate, or None.
+
+        With these, many sets of labels can share whole logits and their gradient. `summarize` must
+        then give the other terms when there are no tokens.
+        """
+        return None
+
     def shortcut(
         self, read: Read, given: Given, dtype: np.dtype | None, width: int, needs_masked: bool
     ) -> tuple[Summary, LogitGradient]:

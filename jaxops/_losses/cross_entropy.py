@@ -20,6 +20,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._activations.softmax import log_softmax
 from jaxops._base.arrays import cast, only_where
 from jaxops._base.checks import (
     ANYTHING,
@@ -164,6 +165,11 @@ class CrossEntropy(Objective):
         if given.weights.z_loss is not None:
             terms = terms._replace(z_loss=z_loss_root(denominator.log_total, given) ** 2)
         return Summary(terms, (softmax or denominator, total_mass), statistics)
+
+    def label_terms(self, logits: Sequence[Logits], given: Given) -> Terms:
+        (z,), gamma = logits, given.parameters.focal_gamma
+        loss = -z.classes.pick(log_softmax(z.values, z.classes.axes), given.tokens)
+        return Terms(loss if gamma is None else _focal.trace(loss, gamma))
 
     def pull(
         self,

@@ -12,10 +12,10 @@ from jax import Array, lax
 from jaxops._base.arrays import cast, working_dtype
 from jaxops._base.autodiff import apply_rule
 from jaxops._base.compiling import always_jit, operator_scope
-from jaxops._base.opaque import computed_once
+from jaxops._base.opaque import batched_by, computed_once
 from jaxops._base.settings import is_plain
 from jaxops._base.sharding import with_auto_axes
-from jaxops._base.trees import any_leaf
+from jaxops._base.trees import any_leaf, sum_of_present
 from jaxops._base.types import Tree
 from jaxops._heads.objective import Given, Objective, Targets
 from jaxops._losses.targets import Reduction
@@ -78,9 +78,44 @@ def loss_on_logits(
     return evaluate(name, weighted_losses, logits, targets, axis, reduction)
 
 
-def _weighted_terms(
-    objective: Objective, raws: tuple[Array, ...], given: Given, classes: Classes
-) -> Array:
+def _batch(
+    dims: tuple[Tree, Given, int | None],
+    raws: tuple[Array, ...],
+    given: Given,
+    masked: Array,
+    *,
+    objective: Objective,
+    classes: Classes,
+) -> Tree:
+    """Reads logits once if the items of a `vmap` share them, so that they get one gradient."""
+    of_raws, of_given, of_masked = dims
+    if jax.tree.leaves((of_raws, of_given.broadcast)):
+        return None
+    per_item = jax.vmap(lambda *trees: trees, (of_given.per_token, of_masked))
+    (weights, tokens), masked = per_item(given.per_token, masked)
+    size, masked = len(masked), jnp.all(masked, 0)
+    # The rule reads only whether a weight is 0.
+    given = given._replace(weights=jax.tree.map(lambda w: jnp.abs(w).sum(0), weights))
+    own = None
+    if jax.tree.leaves(of_given.tokens):
+        logits = objective.read(raws, given, classes, masked)
+        own = jax.vmap(lambda its: objective.label_terms(logits, given._replace(tokens=its)))(
+            tokens
+        )
+        if own is None:
+            return None
+        given = given._replace(tokens=None)
+    shared = _terms(raws, given, masked, objective=objective, classes=classes)
+    shared = jax.tree.map(lambda term: lax.broadcast(term, (size,)), shared)
+    if own is None:
+        return shared
+    return jax.tree.map(sum_of_present, own, shared, is_leaf=lambda term: term is None)
+
+
+@batched_by(_batch)
+def _terms(
+    raws: tuple[Array, ...], given: Given, masked: Array, *, objective: Objective, classes: Classes
+) -> Tree:
     def forward(wanted: Tree, raws: tuple[Array, ...], given: Given, masked: Array) -> Tree:
         wanted[1].check_wanted()
         # Only a backward pass needs the masked rows to be free of NaN.
@@ -93,8 +128,15 @@ def _weighted_terms(
         logits = objective.read(raws, given, classes, masked)
         return *objective.pull_raw(logits, given, saved, d_terms, None), None
 
+    return apply_rule(forward, backward, raws, given, masked)
+
+
+def _weighted_terms(
+    objective: Objective, raws: tuple[Array, ...], given: Given, classes: Classes
+) -> Array:
     masked, constants = computed_once(given.masked), lax.stop_gradient(given.weights)
-    terms = apply_rule(forward, backward, raws, given._replace(weights=constants), masked)
+    unweighted = given._replace(weights=constants)
+    terms = _terms(raws, unweighted, masked, objective=objective, classes=classes)
 
     # A masked row that holds a NaN has no loss that could be its weight's gradient.
     is_nan = (jnp.isnan(z.unscaled) for z in objective.read(raws, given, classes))

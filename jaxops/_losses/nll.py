@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,6 +18,7 @@ from jaxops._base.checks import (
     shape_of,
 )
 from jaxops._base.compiling import always_jit
+from jaxops._base.opaque import Dims, batched_by
 from jaxops._base.types import Input, Real
 from jaxops._heads.objective import Targets
 from jaxops._losses.evaluation import Weighted, evaluate
@@ -34,9 +36,9 @@ from jaxops._math.products import cleared, zero_absorbs_nan
 _LOWEST, _HIGHEST = -0.001, 1.01
 
 
-def _negative_log(p: Array, dtype: np.dtype) -> tuple[Array, Array]:
+def _negative_log(p: Array, in_float16: bool) -> tuple[Array, Array]:
     """Returns `-log(max(p, 1e-7))` and its slope, `-1 / max(p, 1e-10)`, which is never 0."""
-    value_floor, slope_floor = (6.104e-5, 6.104e-5) if dtype == np.float16 else (1e-7, 1e-10)
+    value_floor, slope_floor = (6.104e-5, 6.104e-5) if in_float16 else (1e-7, 1e-10)
     floored = at_least(p, slope_floor)
     unclamped = -jnp.log(floored)
     # The value takes its derivatives from this, so that they agree with the backward rule.
@@ -45,7 +47,24 @@ def _negative_log(p: Array, dtype: np.dtype) -> tuple[Array, Array]:
     return value + slope_only(antiderivative), -1 / floored
 
 
-def _losses(x: Array, labels: Array, masked: Array, classes: Classes, log_probs: bool) -> Array:
+def _batch(
+    dims: Dims, x: Array, labels: Array, masked: Array, *, classes: Classes, **options: object
+) -> Array | None:
+    """Gathers from an `x` that the items of a `vmap` share, so that it gets one gradient."""
+    if dims[0] is not None:
+        return None
+
+    def of_item(labels: Array, masked: Array) -> Array:
+        entries = classes.pick(cast(x, working_dtype(x.dtype)), labels)
+        return _losses.plain(entries, jnp.minimum(labels, 0), masked, classes=classes, **options)
+
+    return jax.vmap(of_item, dims[1:])(labels, masked)
+
+
+@batched_by(_batch)
+def _losses(
+    x: Array, labels: Array, masked: Array, *, classes: Classes, log_probs: bool, in_float16: bool
+) -> Array:
     """Returns each sample's loss. The backward pass keeps its label and its slope, and not `x`."""
     shape, dtype = x.shape, x.dtype
 
@@ -56,7 +75,7 @@ def _losses(x: Array, labels: Array, masked: Array, classes: Classes, log_probs:
         if log_probs:
             return -p, (labels, -jnp.ones_like(p))
         bad = ~((p >= _LOWEST) & (p <= _HIGHEST))
-        loss, slope = _negative_log(cleared(p, masked, bad, 1), dtype)
+        loss, slope = _negative_log(cleared(p, masked, bad, 1), in_float16)
         validity = nan_unless(masked | ~bad, p.dtype)
         return loss * validity, (labels, cleared(slope * validity, masked, bad))
 
@@ -78,7 +97,8 @@ def _nll_loss(
     def weighted_losses(x: Array, targets: Targets, dtype: np.dtype) -> Weighted:
         weights, targets, divisor, *_ = weigh_rows(targets, classes, x.shape, reduction, dtype)
         assert targets.labels is not None
-        losses = _losses(x, targets.labels, weights == 0, classes, log_probs)
+        options = {"log_probs": log_probs, "in_float16": x.dtype == np.float16}
+        losses = _losses(x, targets.labels, weights == 0, classes=classes, **options)
         return zero_absorbs_nan(weights, losses), divisor, None
 
     return evaluate("nll_loss", weighted_losses, x, targets, axis, reduction)

@@ -1,10 +1,13 @@
 """Under `grad` of `vmap`, what the items share is not copied, and gets one gradient."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxops
 import jaxops.linen
@@ -12,7 +15,7 @@ from catalog.probe import Probe, S, T
 from tests.compiling import quick_jit
 from tests.contract.results import varied
 from tests.contract.rows import assert_close, every_operator_on_request
-from tests.platforms import cpu_only
+from tests.platforms import cpu_only, one_device
 
 
 @every_operator_on_request
@@ -73,13 +76,77 @@ def test_a_map_takes_the_memory_of_one_call(name):
 @cpu_only
 def test_mapped_queries_on_shared_keys_take_no_more_than_stock():
     arrays = (shaped(2048, 8, 64),) * 2, shaped(1024, 1, 8, 64)
-    # With several devices in sight, a tile keeps all heads, and these sizes tie with stock.
-    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "only")):
-        ours, stock = (
-            memory_of_gradient(jax.vmap(lambda kv, q, f=f: f(q, *kv), (None, 0)), *arrays)
-            for f in (jaxops.dot_product_attention, jax.nn.dot_product_attention)
-        )
+    ours, stock = (
+        memory_of_gradient(jax.vmap(lambda kv, q, f=f: f(q, *kv), (None, 0)), *arrays)
+        for f in (jaxops.dot_product_attention, jax.nn.dot_product_attention)
+    )
     assert ours <= stock
+
+
+def assert_memory_near(ours, stock, *arrays, slack):
+    with one_device():
+        found, expected = (
+            memory_of_gradient(jax.vmap(f, (None, 0)), *arrays) for f in (ours, stock)
+        )
+    assert found <= expected + slack
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    "loss",
+    [
+        jaxops.cross_entropy,
+        functools.partial(jaxops.cross_entropy, label_smoothing=0.1, z_loss=0.1, ignore_index=0),
+        functools.partial(jaxops.nll_loss, log_probs=True),
+        lambda z, mask: jaxops.cross_entropy(z, np.arange(256), sample_weights=mask),
+        lambda z, mask: jaxops.distillation_loss(z, -z, sample_weights=mask),
+    ],
+)
+def test_shared_logits_get_one_gradient(loss):
+    logits, stock = shaped(256, 4096), optax.softmax_cross_entropy_with_integer_labels
+    # The logits take 4 MiB, and a gradient for each item would take 256.
+    assert_memory_near(loss, stock, logits, shaped(64, 256, dtype=np.int32), slack=5 * 2**22)
+
+
+@cpu_only
+@pytest.mark.parametrize(("name", "dtype"), [("scale", "f"), ("key_value_seq_lengths", "i")])
+def test_a_mapped_option_copies_no_keys(name, dtype):
+    def attend(f, kv, item):
+        return f(item[0], *kv, **{name: item[1]})
+
+    items = shaped(64, 1, 2, 8, 64), shaped(64, *[1] * (dtype == "i"), dtype=dtype)
+    sides = (functools.partial(attend, m.dot_product_attention) for m in (jaxops, jax.nn))
+    # The 64 copies of the keys alone would take 256 MiB.
+    assert_memory_near(*sides, (shaped(1, 2048, 8, 64),) * 2, items, slack=2**24)
+
+
+def test_nan_beyond_a_mapped_length_reaches_only_the_longer_items():
+    value = np.float32([1, 2, np.nan, np.nan]).reshape(4, 1, 1)
+
+    def attend(value, length):
+        query = np.zeros((1, 1, 1))
+        return jaxops.dot_product_attention(query, value, value, key_value_seq_lengths=length).sum()
+
+    mapped = jax.vmap(attend, (None, 0))
+    assert_array_equal(quick_jit(mapped)(value, np.arange(4)), [0, 1, 1.5, np.nan])
+    gradient = quick_jit(jax.grad(lambda value: mapped(value, np.arange(3)).sum()))(value)
+    assert_array_equal(gradient.ravel(), [1.5, 0.5, 0, 0])
+
+
+def test_shared_logits_under_masked_and_bad_labels():
+    logits, labels = np.float32([[20, 0], [np.nan, 0], [0, 0]]), np.int32([[0, -100, 1]] * 2)
+
+    @quick_jit
+    @jax.value_and_grad
+    def total(logits, labels):
+        loss = functools.partial(jaxops.cross_entropy, ignore_index=-100, reduction="sum")
+        return jax.vmap(loss, (None, 0))(logits, labels).sum()
+
+    value, gradient = total(logits, labels)
+    assert_allclose(value, 2 * np.log(2), 1e-6)
+    assert_allclose(gradient, [[-4.122307e-9, 4.122307e-9], [0, 0], [1, -1]], 1e-5)
+    labels[1, 2] = 2
+    assert_array_equal(np.isnan(total(logits, labels)[1]), [[0, 0], [0, 0], [1, 1]])
 
 
 def test_a_narrow_tables_gradient_does_not_stall_over_the_items():
