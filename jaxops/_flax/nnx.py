@@ -67,7 +67,10 @@ class _WithSettings(nnx.Module):
 
 
 class Softplus(_WithSettings):
-    """Applies `jaxops.softplus`. With `learnable=True`, `beta` is a parameter of `param_dtype`."""
+    """Applies `jaxops.softplus`. With `learnable=True`, `beta` is a parameter of `param_dtype`.
+
+    A setting of any module that is given as an `nnx.Param` stays that variable, and trains.
+    """
 
     def __init__(
         self,
@@ -77,8 +80,10 @@ class Softplus(_WithSettings):
         learnable: bool = False,
         param_dtype: Dtype = jnp.float32,
     ) -> None:
-        beta = as_parameter("beta", beta, NONZERO)
-        self.beta = nnx.Param(jnp.asarray(beta, param_dtype)) if learnable else _setting(beta)
+        checked = as_parameter("beta", beta, NONZERO)
+        if learnable and not isinstance(beta, nnx.Param):
+            beta = nnx.Param(jnp.asarray(checked, param_dtype))
+        self.beta = _setting(beta)
         self.threshold = _setting(threshold)
         self.learnable = learnable
 

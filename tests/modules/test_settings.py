@@ -1,0 +1,56 @@
+"""A module's settings: those that are given as parameters train, and bad ones raise at once."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxops.linen
+import jaxops.nnx
+from tests.compiling import quick_jit
+from tests.modules.inputs import X
+
+pytestmark = pytest.mark.thorough
+LABELS = np.arange(len(X)) % 4
+
+
+def built(flavor, name, **settings):
+    is_nnx = flavor is jaxops.nnx
+    sizes = {"LinearCrossEntropy": (4, 4)[not is_nnx :], "RMSNorm": (4,) * is_nnx}.get(name, ())
+    keys = {"rngs": nnx.Rngs(0)} if is_nnx and (sizes or name == "RReLU") else {}
+    return getattr(flavor, name)(*sizes, **settings, **keys)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "others"),
+    [
+        ("Softplus", "beta", {}),
+        ("Softplus", "beta", {"learnable": True}),
+        ("LeakyReLU", "alpha", {}),
+        ("LeakyReLU", "negative_slope", {}),
+        ("HardSigmoid", "alpha", {}),
+        ("HardSigmoid", "beta", {}),
+        ("RReLU", "lower", {"upper": 1.0}),
+        ("RReLU", "upper", {}),
+        ("RMSNorm", "epsilon", {}),
+        ("RMSNorm", "scale_offset", {"scale_init": jax.nn.initializers.ones}),
+        ("NLLLoss", "class_weights", {"log_probs": True, "reduction": "sum"}),
+        *(("CrossEntropyLoss", n, {}) for n in ("label_smoothing", "z_loss", "focal_gamma")),
+        ("LinearCrossEntropy", "softcap", {}),
+    ],
+)
+def test_a_setting_that_is_a_parameter_trains(name, setting, others):
+    def total(module):
+        return module(X, *[LABELS] * ("Loss" in name or "Entropy" in name)).sum()
+
+    def at(value):
+        return built(jaxops.nnx, name, **{setting: value}, **others)
+
+    start = np.full(4 if setting == "class_weights" else (), 0.375, np.float32)
+    given = nnx.Param(start, tag="given")
+    graph, parameter, rest = nnx.split(at(given), nnx.WithTag("given"), ...)
+    step = jax.grad(lambda parameter: total(nnx.merge(graph, parameter, rest, copy=True)))
+    (gradient,) = jax.tree.leaves(quick_jit(step)(parameter))
+    difference = (total(at(start + 2**-8)) - total(at(start - 2**-8))) * 2**7
+    assert abs(difference) > 1e-3
+    np.testing.assert_allclose(gradient.sum(), difference, 0.02)
