@@ -24,6 +24,7 @@ from jaxops._dropout import dropout
 from jaxops._flax import compat, head, norms, shared
 from jaxops._flax.stand_ins import StandIn, attend_like, look_up_like_flax, with_signature_of
 from jaxops._heads.options import Optimize
+from jaxops._losses.binary import binary_cross_entropy_with_logits
 from jaxops._losses.cross_entropy import cross_entropy
 from jaxops._losses.nll import nll_loss
 from jaxops._losses.targets import Reduction
@@ -32,6 +33,7 @@ from jaxops._stochastic import alpha_dropout
 
 __all__ = [
     "AlphaDropout",
+    "BinaryCrossEntropyLoss",
     "CrossEntropyLoss",
     "Dropout",
     "Embed",
@@ -375,6 +377,30 @@ class CrossEntropyLoss(_Loss):
     def __call__(self, logits: Input, labels: Input, sample_weights: Input | None = None) -> Array:
         options = shared.fields(self, shared.CROSS_ENTROPY_OPTIONS)
         return cross_entropy(logits, labels, sample_weights=sample_weights, **options)
+
+
+class BinaryCrossEntropyLoss(_Loss):
+    """Applies `jaxops.binary_cross_entropy_with_logits`.
+
+    Call it with `(logits, labels, sample_weights=None)`.
+    """
+
+    def __init__(
+        self,
+        *,
+        reduction: Reduction = "mean",
+        pos_weight: Input | None = None,
+        ignore_index: Input | None = None,
+        label_smoothing: Input = 0.0,
+        focal_gamma: Input = 0.0,
+    ) -> None:
+        self._store(shared.BINARY_OPTIONS, locals())
+
+    def __call__(self, logits: Input, labels: Input, sample_weights: Input | None = None) -> Array:
+        options = shared.fields(self, shared.BINARY_OPTIONS)
+        return binary_cross_entropy_with_logits(
+            logits, labels, sample_weights=sample_weights, **options
+        )
 
 
 class LinearCrossEntropy(head.Methods, _Loss):

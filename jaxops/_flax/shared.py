@@ -18,9 +18,11 @@ _LABEL_OPTIONS = ("reduction", "ignore_index", "class_weights")
 NLL_OPTIONS = (*_LABEL_OPTIONS, "log_probs", "axis")
 LOGIT_OPTIONS = (*_LABEL_OPTIONS, "label_smoothing", "z_loss", "softcap", "where")
 CROSS_ENTROPY_OPTIONS = (*LOGIT_OPTIONS, "focal_gamma", "axis")
+BINARY_OPTIONS = ("reduction", "pos_weight", "ignore_index", "label_smoothing", "focal_gamma")
 # The fields of our modules that may be arrays.
 SETTINGS = {
     *CROSS_ENTROPY_OPTIONS,
+    *BINARY_OPTIONS,
     "alpha",
     "beta",
     "threshold",

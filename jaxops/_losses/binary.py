@@ -110,7 +110,8 @@ def _check_unit_labels(targets: Targets) -> None:
     labels = labels.astype(working_dtype(labels.dtype), copy=False)
     if not (outside := (labels < 0) | (labels > 1)).any():
         return
-    if (bad := labels[unmasked(outside & (labels != index.item()), targets.sample_weights)]).size:
+    counts = unmasked(outside & (labels != index.item()), targets.sample_weights)
+    if (bad := np.broadcast_to(labels, counts.shape)[counts]).size:
         raise ValueError(
             f"`labels` must be in [0, 1], got {bad[0]}. Mask padding with `sample_weights` or "
             "`ignore_index`."
@@ -138,7 +139,8 @@ def binary_cross_entropy_with_logits(
 
     Args:
         logits: Scores of any shape. Half precision gives a float32 loss.
-        labels: Values in [0, 1], in the shape of `logits`. Floats get a gradient.
+        labels: Values in [0, 1], in the shape of `logits`, or one number for all, as in a GAN.
+            Floats get a gradient.
         reduction: "mean", "sum" or "none". The mean divides by the sum of `sample_weights`, where
             PyTorch divides by the count.
         sample_weights: Weights or a boolean mask that broadcast to `logits`, from the last axis.
@@ -163,9 +165,10 @@ def binary_cross_entropy_with_logits(
     """
     logits, labels = as_real("logits", logits), as_real("labels", labels)
     shape = shape_of(logits)
-    if shape_of(labels) != shape:
+    if shape_of(labels) not in (shape, ()):
         raise ValueError(
-            f"`labels` must have the shape of `logits`, {shape}, got {shape_of(labels)}."
+            f"`labels` must be one number or have the shape of `logits`, {shape}, got "
+            f"{shape_of(labels)}."
         )
     scalars = check_scalars(label_smoothing=label_smoothing, focal_gamma=focal_gamma)
     targets = as_targets(None, ignore_index, None, sample_weights, None, scalars)

@@ -119,6 +119,8 @@ _TWO_ORDERS = np.stack([LABELS, np.roll(LABELS, 1)])  # A test maps over both.
 _NLL = _LABELLED | {"x": X.T / 12 + 0.6, "axis": 0, "labels": LABELS % 4, "ignore_index": 1}
 _ENTROPY = _LABELLED | _SMOOTHED | {"logits": X.T, "focal_gamma": f32(1.5), "axis": 0}
 _ENTROPY |= {"where": (X.T < 3) | (np.arange(4)[:, None, None] == _TWO_ORDERS).any(1)}
+_BINARY = {"logits": X[:, 0], "labels": np.minimum(LABELS, 1), "pos_weight": uniform(2, 3, 8)}
+_BINARY |= _WEIGHED | {"label_smoothing": f32(0.2), "focal_gamma": f32(1.5)}
 _TEACHING = {"beta": 0.3, "temperature": f32(2), "reduction": "sum"}
 _HEAD = {"x": X, "kernel": uniform(-1, 1, 6, 4), "transposed": True, "labels": LABELS}
 _HEAD |= {"bias": uniform(-1, 1, 6), "softcap": f32(3), "where": np.arange(6) < 5}
@@ -190,9 +192,8 @@ _BY_HAND = [
     (
         "binary_cross_entropy_with_logits",
         definitions.binary_cross_entropy_with_logits,
-        {"logits": X[:, 0], "labels": np.minimum(LABELS, 1), "pos_weight": uniform(2, 3, 8)}
-        | _WEIGHED
-        | {"label_smoothing": f32(0.2), "focal_gamma": f32(1.5)},
+        _BINARY,
+        {"logits": X, "labels": f32(0.9), "sample_weights": X > 0, "ignore_index": -100},
     ),
     (
         "distillation_loss",
@@ -406,6 +407,11 @@ def _module_subjects(flavor, stock):
         of_function("HardSigmoid", "hard_sigmoid", {".x": X, "alpha": 0.5, "beta": 0.25}),
         of_function("NLLLoss", "nll_loss", _to_call(_NLL | {"log_probs": True}, *called)),
         of_function("CrossEntropyLoss", "cross_entropy", _to_call(_ENTROPY, "logits", *called)),
+        of_function(
+            "BinaryCrossEntropyLoss",
+            "binary_cross_entropy_with_logits",
+            _to_call(_BINARY, "logits", *called),
+        ),
         drawing("Dropout", "dropout", *drops),
         drawing("AlphaDropout", "alpha_dropout", *drops),
         drawing("RReLU", "rrelu", {"lower": 0.3, "upper": 2.0}),

@@ -33,6 +33,7 @@ def load(name, release):
 def call(module):
     name = type(module).__name__
     arguments = (abs(X) / 3, LABELS) if "Loss" in name or "Entropy" in name else (X,)
+    arguments = (X, 1.0) if name.startswith("Binary") else arguments
     arguments = (LABELS,) if name == "Embed" else arguments
     is_random = "Dropout" in name or name == "RReLU"
     if isinstance(module, flax.nnx.Module):

@@ -36,12 +36,14 @@ def built(flavor, name, **settings):
         ("RMSNorm", "scale_offset", {"scale_init": jax.nn.initializers.ones}),
         ("NLLLoss", "class_weights", {"log_probs": True, "reduction": "sum"}),
         *(("CrossEntropyLoss", n, {}) for n in ("label_smoothing", "z_loss", "focal_gamma")),
+        ("BinaryCrossEntropyLoss", "pos_weight", {}),
         ("LinearCrossEntropy", "softcap", {}),
     ],
 )
 def test_a_setting_that_is_a_parameter_trains(name, setting, others):
     def total(module):
-        return module(X, *[LABELS] * ("Loss" in name or "Entropy" in name)).sum()
+        labels = 1.0 if name.startswith("Binary") else LABELS
+        return module(X, *[labels] * ("Loss" in name or "Entropy" in name)).sum()
 
     def at(value):
         return built(jaxops.nnx, name, **{setting: value}, **others)

@@ -308,3 +308,14 @@ def test_the_range_of_a_probability_is_the_same_when_traced():
 def test_the_nll_has_the_rules_slope_without_the_rule(p, slope):
     with jaxops.plain():
         assert_allclose(jax.grad(jaxops.nll_loss)(np.float32([p]), 0), [slope], 1e-6)
+
+
+@pytest.mark.parametrize(("label", "sign"), [(1, 1), (0.0, -1), (True, 1)])
+def test_one_number_as_the_binary_label(label, sign):
+    logits = np.float32([[-2, 0], [1, 30]])
+    losses = np.logaddexp(0, -sign * np.float64(logits))
+    loss = functools.partial(jaxops.binary_cross_entropy_with_logits, logits)
+    np.testing.assert_allclose(loss(label), losses.mean(), 1e-6)
+    np.testing.assert_allclose(loss(label, reduction="none"), losses, 1e-6)
+    with pytest.raises(ValueError, match="`labels` must be in"):
+        loss(2, sample_weights=np.ones(2))
