@@ -113,8 +113,8 @@ def _check_unit_labels(targets: Targets) -> None:
     counts = unmasked(outside & (labels != index.item()), targets.sample_weights)
     if (bad := np.broadcast_to(labels, counts.shape)[counts]).size:
         raise ValueError(
-            f"`labels` must be in [0, 1], got {bad[0]}. Mask padding with `sample_weights` or "
-            "`ignore_index`."
+            f"`labels` must be in [0, 1], got {bad[0]}. Map labels of -1 and 1 with "
+            "`labels > 0`. Mask padding with `sample_weights` or `ignore_index`."
         )
 
 

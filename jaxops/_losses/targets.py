@@ -28,6 +28,10 @@ from jaxops._heads.objective import Targets
 
 Reduction = Literal["mean", "sum", "none"]
 LEAST_NET_WEIGHT = 1e-3  # As a share of the sum of the weights' sizes.
+_BINARY_HINT = (
+    "There is one score per sample. For two classes, give its logit to "
+    "binary_cross_entropy_with_logits."
+)
 # Each option's domain, and the value that turns it off. One that is off costs nothing.
 SCALAR_OPTIONS = {
     "focal_gamma": (NONNEGATIVE, 0.0),
@@ -107,6 +111,7 @@ def check_labels(targets: Targets, reduction: Reduction, shape: Shape, classes: 
         )
     if labels.shape != shape:
         hint = " Convert one-hot labels with argmax, or for cross_entropy to floats."
+        hint = f" {_BINARY_HINT}" if classes == 1 else hint
         raise ValueError(
             f"`labels` must have shape {shape}, one index per sample, got {labels.shape}."
             + hint * (labels.ndim == len(shape) + 1 and classes in labels.shape)
@@ -119,11 +124,20 @@ def check_labels(targets: Targets, reduction: Reduction, shape: Shape, classes: 
     if known is not None and index is not None and isinstance(classes, int):
         outside = ((known < 0) | (known >= classes)) & (known != index.item())
         if outside.any() and (bad := known[unmasked(outside, targets.sample_weights)]).size:
-            raise ValueError(
-                f"`labels` must be in [0, {classes}), got {bad[0]}. To skip such samples, pass "
-                f"ignore_index={bad[0]} or mask them with `sample_weights`."
-            )
+            remedy = _remedy_for(int(bad[0]), classes)
+            raise ValueError(f"`labels` must be in [0, {classes}), got {bad[0]}. {remedy}")
     return targets._replace(labels=_saturated(labels), ignore_index=_saturated(ignore_index))
+
+
+def _remedy_for(label: int, classes: int) -> str:
+    """Says what to do about a label that is out of range. It may be that of a real sample."""
+    if classes == 1 and label == 1:
+        return _BINARY_HINT
+    if label == classes:
+        return "Classes count from 0: subtract 1 from labels that count from 1, or add a class."
+    if label == -1 and classes == 2:
+        return "Map labels of -1 and 1 with `labels.clip(0)`. If -1 marks padding, pass ignore_index=-1."
+    return f"If it marks padding, pass ignore_index={label} or mask it with `sample_weights`."
 
 
 def labelled_entries(x: Real, targets: Targets, axis: int) -> np.ndarray:

@@ -319,3 +319,18 @@ def test_one_number_as_the_binary_label(label, sign):
     np.testing.assert_allclose(loss(label, reduction="none"), losses, 1e-6)
     with pytest.raises(ValueError, match="`labels` must be in"):
         loss(2, sample_weights=np.ones(2))
+
+
+@pytest.mark.parametrize("loss", [jaxops.nll_loss, jaxops.cross_entropy])
+@pytest.mark.parametrize(
+    ("scores", "labels", "remedy"),
+    [
+        ([[0.9], [0.2]], [1, 0], "binary_cross_entropy_with_logits"),
+        ([[0.9], [0.2]], [[1], [0]], "binary_cross_entropy_with_logits"),
+        ([[0.9, 0.1], [0.2, 0.8]], [1, 2], "subtract 1"),
+    ],
+)
+def test_no_error_advises_to_ignore_real_samples(loss, scores, labels, remedy):
+    with pytest.raises(ValueError, match=remedy) as raised:
+        loss(np.float32(scores), np.int32(labels))
+    assert "ignore_index" not in str(raised.value)
