@@ -14,7 +14,7 @@ from jaxops._base.checks import ANYTHING, FINITE, as_key, concrete, nan_unless
 from jaxops._base.compiling import always_jit, operator_scope
 from jaxops._base.elementwise import Declared, elementwise
 from jaxops._base.sharding import explicit_sharding
-from jaxops._base.types import Input
+from jaxops._base.types import Input, Real
 from jaxops._dropout import DropoutKeywords, scale_or_drop
 from jaxops._dropout import dropout as dropout  # Stored pickles look for it here.
 from jaxops._math.masks import Mask, as_switch, check_mask, under_mask
@@ -106,6 +106,14 @@ def _randomized_relu(
         return _rrelu.trace(x, lower, upper, deterministic, typed)
 
 
+def check_rrelu(x: Input, lower: Input, upper: Input) -> list[Real]:
+    _rrelu.broadcast_shape(*(checked := _rrelu.check(x, lower, upper)))
+    low, high = map(concrete, checked[1:])
+    if low is not None and high is not None and np.any(low > high):
+        raise ValueError(f"`lower` must not exceed `upper`, got {low} and {high}. Swap them.")
+    return checked
+
+
 def rrelu(
     x: Input,
     key: Input | None = None,
@@ -138,11 +146,7 @@ def rrelu(
         >>> print(jaxops.rrelu(jnp.array([-1.0, 2.0]), None, 0.1, 0.3, deterministic=True))
         [-0.2  2. ]
     """
-    x, lower, upper = _rrelu.check(x, lower, upper)
-    _rrelu.broadcast_shape(x, lower, upper)
-    low, high = concrete(lower), concrete(upper)
-    if low is not None and high is not None and np.any(low > high):
-        raise ValueError(f"`lower` must not exceed `upper`, got {low} and {high}. Swap them.")
+    x, lower, upper = check_rrelu(x, lower, upper)
     deterministic = as_switch(deterministic)
     key = None if deterministic is True else as_key(key)
     return _randomized_relu(x, lower, upper, key, deterministic)

@@ -13,13 +13,13 @@ from flax.typing import Dtype, Initializer, PrecisionLike
 from jax import Array
 
 from jaxops._activations.piecewise import hard_sigmoid
-from jaxops._activations.rectifiers import DEFAULT_SLOPE, leaky_relu
+from jaxops._activations.rectifiers import DEFAULT_SLOPE, choose_slope, leaky_relu
 from jaxops._activations.smooth import softplus
 from jaxops._base.checks import as_array, concrete, shape_of
 from jaxops._base.settings import is_plain
 from jaxops._base.types import Function, Input
 from jaxops._dropout import dropout
-from jaxops._flax import head, norms, shared
+from jaxops._flax import head, norms, settings, shared
 from jaxops._flax.stand_ins import StandIn, attend_like, look_up_like_flax, with_signature_of
 from jaxops._heads.options import Optimize
 from jaxops._losses.binary import binary_cross_entropy_with_logits
@@ -27,7 +27,7 @@ from jaxops._losses.cross_entropy import cross_entropy
 from jaxops._losses.nll import nll_loss
 from jaxops._losses.targets import Reduction
 from jaxops._math.random import Generator
-from jaxops._stochastic import alpha_dropout
+from jaxops._stochastic import alpha_dropout, check_rrelu
 
 __all__ = [
     "AlphaDropout",
@@ -80,6 +80,10 @@ class Softplus(_WithSettings):
     learnable: bool = False
     param_dtype: Dtype = jnp.float32
 
+    def __post_init__(self) -> None:
+        settings.check_softplus(self.beta, self.threshold)
+        super().__post_init__()
+
     @linen.compact
     def __call__(self, x: Input) -> Array:
         beta = self.beta
@@ -94,12 +98,18 @@ class LeakyReLU(_WithSettings):
     alpha: Input = DEFAULT_SLOPE
     negative_slope: Input | None = None
 
-    def __call__(self, x: Input) -> Array:
+    def __post_init__(self) -> None:
+        settings.check_leaky_relu(self._slope())
+        super().__post_init__()
+
+    @linen.nowrap
+    def _slope(self) -> Input:
         # After `pickle` the default is another object, and would count as given.
         is_default = type(self.alpha) is float and self.alpha == DEFAULT_SLOPE
-        return leaky_relu(
-            x, DEFAULT_SLOPE if is_default else self.alpha, negative_slope=self.negative_slope
-        )
+        return choose_slope(DEFAULT_SLOPE if is_default else self.alpha, self.negative_slope)
+
+    def __call__(self, x: Input) -> Array:
+        return leaky_relu(x, self._slope())
 
 
 class HardSigmoid(_WithSettings):
@@ -107,6 +117,10 @@ class HardSigmoid(_WithSettings):
 
     alpha: Input = 0.2
     beta: Input = 0.5
+
+    def __post_init__(self) -> None:
+        settings.check_hard_sigmoid(self.alpha, self.beta)
+        super().__post_init__()
 
     def __call__(self, x: Input) -> Array:
         return hard_sigmoid(x, self.alpha, self.beta)
@@ -140,6 +154,10 @@ def _mode_and_keys(
 class _Dropping(linen.Dropout):
     generator: Generator = "jax"
     _function: ClassVar[Function]
+
+    def __post_init__(self) -> None:
+        settings.check_dropout(self)
+        super().__post_init__()
 
     def __call__(
         self,
@@ -178,6 +196,10 @@ class RReLU(_WithSettings):
     upper: Input = 1 / 3
     deterministic: bool | None = None
     rng_collection: str = "dropout"
+
+    def __post_init__(self) -> None:
+        check_rrelu(0.0, self.lower, self.upper)
+        super().__post_init__()
 
     def __call__(
         self, inputs: Input, deterministic: Input | None = None, rng: Array | None = None
@@ -291,10 +313,18 @@ class _Loss(_WithSettings):
     _: dataclasses.KW_ONLY
     reduction: Reduction = "mean"
     ignore_index: Input | None = None
+
+    def __post_init__(self) -> None:
+        settings.check_loss(self)
+        super().__post_init__()
+
+
+class _LossOnClasses(_Loss):
+    _: dataclasses.KW_ONLY
     class_weights: Input | None = None
 
 
-class _LossOnLogits(_Loss):
+class _LossOnLogits(_LossOnClasses):
     _: dataclasses.KW_ONLY
     label_smoothing: Input = 0.0
     z_loss: Input = 0.0
@@ -302,7 +332,7 @@ class _LossOnLogits(_Loss):
     where: Input | None = None
 
 
-class NLLLoss(_Loss):
+class NLLLoss(_LossOnClasses):
     """Applies `jaxops.nll_loss`. Call it with `(x, labels, sample_weights=None)`."""
 
     _: dataclasses.KW_ONLY
@@ -326,16 +356,14 @@ class CrossEntropyLoss(_LossOnLogits):
         return cross_entropy(logits, labels, sample_weights=sample_weights, **options)
 
 
-class BinaryCrossEntropyLoss(_WithSettings):
+class BinaryCrossEntropyLoss(_Loss):
     """Applies `jaxops.binary_cross_entropy_with_logits`.
 
     Call it with `(logits, labels, sample_weights=None)`.
     """
 
     _: dataclasses.KW_ONLY
-    reduction: Reduction = "mean"
     pos_weight: Input | None = None
-    ignore_index: Input | None = None
     label_smoothing: Input = 0.0
     focal_gamma: Input = 0.0
 

@@ -16,12 +16,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxops._activations.piecewise import hard_sigmoid
 from jaxops._activations.rectifiers import DEFAULT_SLOPE, choose_slope, leaky_relu
 from jaxops._activations.smooth import softplus
-from jaxops._base.checks import NONZERO, as_array, as_parameter
+from jaxops._base.checks import as_array
 from jaxops._base.compat import reshard
 from jaxops._base.settings import is_plain
 from jaxops._base.types import Function, Input
 from jaxops._dropout import dropout
-from jaxops._flax import compat, head, norms, shared
+from jaxops._flax import compat, head, norms, settings, shared
 from jaxops._flax.stand_ins import StandIn, attend_like, look_up_like_flax, with_signature_of
 from jaxops._heads.options import Optimize
 from jaxops._losses.binary import binary_cross_entropy_with_logits
@@ -29,7 +29,7 @@ from jaxops._losses.cross_entropy import cross_entropy
 from jaxops._losses.nll import nll_loss
 from jaxops._losses.targets import Reduction
 from jaxops._math.random import Generator
-from jaxops._stochastic import alpha_dropout
+from jaxops._stochastic import alpha_dropout, check_rrelu
 
 __all__ = [
     "AlphaDropout",
@@ -64,8 +64,8 @@ def _setting(value: Any) -> Any:
 class _WithSettings(nnx.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restores a pickle. Up to 0.3.0, one holds bare arrays."""
-        settings = {name: _setting(state[name]) for name in state if name in shared.SETTINGS}
-        vars(self).update(state | settings)
+        wrapped = {name: _setting(state[name]) for name in state if name in shared.SETTINGS}
+        vars(self).update(state | wrapped)
 
 
 class Softplus(_WithSettings):
@@ -82,7 +82,7 @@ class Softplus(_WithSettings):
         learnable: bool = False,
         param_dtype: Dtype = jnp.float32,
     ) -> None:
-        checked = as_parameter("beta", beta, NONZERO)
+        _, checked, _ = settings.check_softplus(beta, threshold)
         if learnable and not isinstance(beta, nnx.Param):
             beta = nnx.Param(jnp.asarray(checked, param_dtype))
         self.beta = _setting(beta)
@@ -100,6 +100,7 @@ class LeakyReLU(_WithSettings):
         self, alpha: Input = DEFAULT_SLOPE, *, negative_slope: Input | None = None
     ) -> None:
         self.alpha = _setting(choose_slope(alpha, negative_slope))
+        settings.check_leaky_relu(self.alpha)
 
     def __call__(self, x: Input) -> Array:
         return leaky_relu(x, self.alpha)
@@ -109,6 +110,7 @@ class HardSigmoid(_WithSettings):
     """Applies `jaxops.hard_sigmoid`, with ONNX's defaults; `alpha=1/6` gives that of `jax.nn`."""
 
     def __init__(self, alpha: Input = 0.2, beta: Input = 0.5) -> None:
+        settings.check_hard_sigmoid(alpha, beta)
         self.alpha, self.beta = _setting(alpha), _setting(beta)
 
     def __call__(self, x: Input) -> Array:
@@ -188,6 +190,7 @@ class _Dropping(_Stochastic):
             rngs=rngs,
         )
         self.generator = generator
+        settings.check_dropout(self)
 
     def __call__(
         self,
@@ -231,6 +234,7 @@ class RReLU(_Stochastic, _WithSettings):
         rngs: _Streams = None,
     ) -> None:
         super().__init__(0.0, deterministic=deterministic, rng_collection=rng_collection, rngs=rngs)
+        check_rrelu(0.0, lower, upper)
         self.lower, self.upper = _setting(lower), _setting(upper)
 
     def __call__(
@@ -333,6 +337,7 @@ class _Loss(_WithSettings):
     def _store(self, names: tuple[str, ...], arguments: dict[str, Any]) -> None:
         for name in names:
             setattr(self, name, _setting(arguments[name]))
+        settings.check_loss(self)
 
 
 class NLLLoss(_Loss):

@@ -98,6 +98,14 @@ def check_vector(name: str, array: Array | None, length: int, classes: Classes) 
     return check_per_class(name, array, length)
 
 
+def check_memory_options(optimize: Optimize, chunk_size: int | None) -> tuple[Optimize, int | None]:
+    if optimize is not None:
+        check_option("optimize", optimize, ("speed", "memory"))
+    if chunk_size is not None and (chunk_size := as_int("chunk_size", chunk_size)) < 1:
+        raise ValueError(f"`chunk_size` must be at least 1, or None, got {chunk_size}.")
+    return optimize, chunk_size
+
+
 def check_heads(
     named: Mapping[str, tuple[Input, Input, Input | None, bool]],
     precision: PrecisionLike = None,
@@ -111,10 +119,7 @@ def check_heads(
 
     An adapter `(a, b)` becomes one more head, the one whose logits are `a @ b`.
     """
-    if optimize is not None:
-        check_option("optimize", optimize, ("speed", "memory"))
-    if chunk_size is not None and (chunk_size := as_int("chunk_size", chunk_size)) < 1:
-        raise ValueError(f"`chunk_size` must be at least 1, or None, got {chunk_size}.")
+    optimize, chunk_size = check_memory_options(optimize, chunk_size)
     manual = jax.sharding.get_abstract_mesh().manual_axes
     names = axis_name if isinstance(axis_name, tuple) else [axis_name]
     if axis_name is not None and any(name not in manual for name in names):

@@ -1,7 +1,7 @@
 """Checks the labels, weights and options of any loss, on the host where they are concrete."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from jaxops._base.types import Input, Real, Shape
 from jaxops._heads.objective import Targets
 
 Reduction = Literal["mean", "sum", "none"]
+REDUCTIONS = get_args(Reduction)
 LEAST_NET_WEIGHT = 1e-3  # As a share of the sum of the weights' sizes.
 _BINARY_HINT = (
     "There is one score per sample. For two classes, give its logit to "
@@ -78,7 +79,7 @@ def unmasked(flagged: np.ndarray, sample_weights: Real | None) -> np.ndarray:
 
 def check_weights(targets: Targets, reduction: Reduction, shape: Shape) -> None:
     """Checks the weights of samples of this shape, and refuses a mean over weights that cancel."""
-    check_option("reduction", reduction, ("mean", "sum", "none"))
+    check_option("reduction", reduction, REDUCTIONS)
     check_broadcasts_to("sample_weights", targets.sample_weights, shape, "the samples")
     given = [concrete(w) for w in (targets.class_weights, targets.sample_weights) if w is not None]
     if reduction != "mean" or not any(w is not None and (w < 0).any() for w in given):

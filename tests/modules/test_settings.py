@@ -56,3 +56,32 @@ def test_a_setting_that_is_a_parameter_trains(name, setting, others):
     difference = (total(at(start + 2**-8)) - total(at(start - 2**-8))) * 2**7
     assert abs(difference) > 1e-3
     np.testing.assert_allclose(gradient.sum(), difference, 0.02)
+
+
+@pytest.mark.parametrize("flavor", [jaxops.nnx, jaxops.linen], ids=["nnx", "linen"])
+@pytest.mark.parametrize(
+    ("name", "setting", "bad"),
+    [
+        ("Softplus", "beta", 0.0),
+        ("Softplus", "threshold", np.nan),
+        ("LeakyReLU", "alpha", np.inf),
+        ("HardSigmoid", "beta", "half"),
+        ("Dropout", "rate", 1.5),
+        ("AlphaDropout", "rate", -0.5),
+        ("RReLU", "lower", 0.9),
+        ("NLLLoss", "reduction", "avg"),
+        ("NLLLoss", "log_probs", "yes"),
+        ("NLLLoss", "ignore_index", 0.5),
+        ("NLLLoss", "class_weights", [1, 2]),
+        ("CrossEntropyLoss", "label_smoothing", 2.0),
+        ("CrossEntropyLoss", "where", np.ones(4)),
+        ("CrossEntropyLoss", "axis", 0.5),
+        ("BinaryCrossEntropyLoss", "pos_weight", np.nan),
+        ("LinearCrossEntropy", "optimize", "both"),
+        ("LinearCrossEntropy", "chunk_size", 0),
+        ("LinearCrossEntropy", "softcap", -1.0),
+    ],
+)
+def test_a_bad_setting_raises_when_the_module_is_built(flavor, name, setting, bad):
+    with pytest.raises((TypeError, ValueError), match=f"`{setting}`"):
+        built(flavor, name, **{setting: bad})
