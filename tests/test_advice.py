@@ -48,6 +48,10 @@ def grouped_and_capped(q, k, v):
     return jnp.einsum("btkgs,bskh->btkgh", weights.reshape(2, 16, 2, 2, 16), v)
 
 
+def with_head_mask(z):
+    return jnp.einsum("bhqk,h->bhqk", jax.nn.softmax(z), jnp.ones(4))
+
+
 def spelt_out(z):
     e = jnp.exp(z - z.max(-1, keepdims=True))
     return e / e.sum(-1, keepdims=True)
@@ -57,6 +61,7 @@ def spelt_out(z):
     ("f", "keys"),
     [
         (by_hand, Q),
+        (functools.partial(by_hand, softmax=with_head_mask), Q),
         (grouped_and_capped, KV),
         (jax.nn.dot_product_attention, KV),
         (flax.linen.dot_product_attention, Q),

@@ -28,7 +28,10 @@ class Node:
 
     @property
     def name(self) -> str:
-        return self.path[0].primitive.name if self.path else ""
+        name = self.path[0].primitive.name if self.path else ""
+        # An `einsum` that sums over nothing only scales.
+        scales = name == "dot_general" and not self.path[0].params["dimension_numbers"][0][0]
+        return "mul" if scales else name
 
     @property
     def size(self) -> int:
