@@ -130,8 +130,9 @@ def nll_loss(
     $$\ell = -\log \max(p, 10^{-7}) \qquad \frac{d\ell}{dp} = \frac{-1}{\max(p, 10^{-10})}$$
 
     Here `p` is a sample's labelled entry; no other entry matters. The gradient under the clamp is
-    not 0, so a confidently wrong sample still learns. In float16 both floors are 6.104e-5. With
-    `log_probs=True` the loss is `-p`, with slope -1.
+    not 0. In float16 both floors are 6.104e-5. With `log_probs=True` the loss is `-p`, with slope
+    -1 and no clamp. For a model that ends in logits, pass their `log_softmax` with that flag, or
+    call `cross_entropy`: behind a `softmax`, the gradient fades once `p` is under 1e-10.
 
     A sample's weight is `class_weights[label] * sample_weights`. With a weight of 0, or an ignored
     label, it adds exactly 0 to loss and gradient, even if its row is NaN. Otherwise a label outside

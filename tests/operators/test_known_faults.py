@@ -334,3 +334,11 @@ def test_no_error_advises_to_ignore_real_samples(loss, scores, labels, remedy):
     with pytest.raises(ValueError, match=remedy) as raised:
         loss(np.float32(scores), np.int32(labels))
     assert "ignore_index" not in str(raised.value)
+
+
+def test_the_form_that_the_manual_teaches_learns_from_a_confident_mistake():
+    def loss(z):
+        return jaxops.nll_loss(jaxops.log_softmax(z), np.int32(1), log_probs=True)
+
+    value, gradient = jax.value_and_grad(loss)(np.float32([40, 0]))
+    assert (value, *gradient) == (40, 1, -1)
