@@ -1,11 +1,14 @@
 """`LinearCrossEntropy`, less what differs between NNX and Linen."""
 
 import functools
+import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -64,6 +67,15 @@ def _dense(
     return logits if bias is None else logits + with_rank(bias, logits.ndim)
 
 
+def _check_not_inside_lora(caller: FrameType) -> None:
+    """Flax's wrapper leaves no mark on the module that it wraps, so only the caller can tell."""
+    if caller.f_code is nnx.LoRA.__call__.__code__:
+        raise TypeError(
+            "nnx.LoRA would add its logits to this module's loss. Leave out `base_module`, and "
+            "call the head with `low_rank=(lora.lora_a[...], lora.lora_b[...])`."
+        )
+
+
 class Methods:
     """The methods of `LinearCrossEntropy` that NNX and Linen share."""
 
@@ -110,6 +122,7 @@ class Methods:
         low_rank: LowRank | None = None,
         return_stats: bool = False,
     ) -> Array | tuple[Array, TokenStats]:
+        _check_not_inside_lora(sys._getframe(1))
         x, kernel, options = self._head(x)
         options |= fields(self, LOGIT_OPTIONS)
         options |= {} if reduction is None else {"reduction": reduction}

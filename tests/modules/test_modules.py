@@ -257,3 +257,11 @@ def test_parameters_and_random_state_survive_orbax(tmp_path):
         checkpointer.wait_until_finished()
         nnx.update(restored, checkpointer.restore(tmp_path / "state", nnx.state(restored)))
     assert [restored(), restored()] == [saved(), saved()]
+
+
+def test_a_head_inside_lora_is_refused():
+    rngs = flax.nnx.Rngs(0)
+    head = jaxops.nnx.LinearCrossEntropy(4, 5, rngs=rngs)
+    wrapped = flax.nnx.LoRA(4, 2, 5, base_module=head, rngs=rngs)
+    with pytest.raises(TypeError, match=r"`low_rank=|'labels'"):  # An older Flax passes no labels.
+        wrapped(X, labels=np.zeros(len(X), int))
