@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._base import compat
 from jaxops._base.arrays import cast, mapped_axis_first, with_rank
 from jaxops._base.autodiff import apply_rule
 from jaxops._base.compiling import logger
@@ -44,13 +45,12 @@ def fused(
     devices, (weight, *_) = visible_devices(*jax.tree.leaves(heads)), jax.tree.leaves(given.weights)
     options = options._replace(devices=devices, one_loss_per_token=weight.shape[-1] == 1)
     options = options._replace(rounds_float16=likely_tuning().rounds_float16)
-    results = fused_head(
-        *tree.unflatten(vary_together(leaves)), objective=objective, options=options
-    )
+    run = functools.partial(fused_head, *tree.unflatten(vary_together(leaves)), objective=objective)
     if (axis_name := options.classes.axis_name) is None:
-        return results
-    # Every shard has found the same. This tells `shard_map` so, without a rounding.
+        return run(options=options)
     first = lax.axis_index(axis_name) == 0
+    results = run(options=options._replace(tracks_shards=bool(compat.varying_axes(first))))
+    # Every shard has found the same. This tells `shard_map` so, without a rounding.
     return lax.psum(jax.tree.map(lambda r: jnp.where(first, r, 0), results), axis_name)
 
 
@@ -165,6 +165,12 @@ def _with_rule(
         wanted: Tree, heads: tuple[Head, ...], given: Given, needed: Array | None
     ) -> tuple[Tree, Tree]:
         wanted[1].check_wanted()
+        if any_leaf(wanted) and not options.tracks_shards:
+            raise ValueError(
+                "A head with `axis_name` has no gradient under `pmap` or `check_vma=False`, where "
+                "JAX may count it once per device. Use `shard_map` with `check_vma=True`, or call "
+                "the head outside, with a sharded kernel and no `axis_name`."
+            )
         plan, reason = plan_for(wanted)
         if any_leaf(wanted):
             logger.debug("The gradient of %s takes the plan %r, because %s.", label, plan, reason)

@@ -44,6 +44,7 @@ class Options(NamedTuple):
     token_shards: Shape | None = None  # For the last axes of the tokens, if an explicit mesh tells.
     hidden_is_whole: bool = False  # Whether such a mesh tells that no kernel is split along it.
     summed: bool = False
+    tracks_shards: bool = True  # Whether JAX knows which arrays differ along `axis_name`.
     devices: int | None = None  # None if no mesh tells.
     one_loss_per_token: bool = True
     rounds_float16: bool = False

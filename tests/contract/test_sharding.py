@@ -76,3 +76,19 @@ def test_glu_along_a_sharded_axis(devices):
     with jax.set_mesh(Mesh(jax.devices()[:devices], "model", axis_types=(AxisType.Explicit,))):
         y = quick_jit(jaxops.glu)(jax.device_put(x, P(None, "model")))
     assert_close(y, x[:, :4] / (1 + np.exp(-np.float64(x[:, 4:]))))
+
+
+def test_a_split_vocabulary_has_no_gradient_that_jax_could_count_twice():
+    def loss(kernel):
+        return jaxops.linear_cross_entropy(np.ones((3, 2)), kernel, np.arange(3), axis_name="m")
+
+    def unchecked(f, out_specs):
+        mesh = jax.sharding.Mesh(jax.devices("cpu"), "m")
+        options = {"mesh": mesh, "in_specs": jax.P(None, "m"), "check_vma": False}
+        return quick_jit(jax.shard_map(f, out_specs=out_specs, **options))(np.zeros((2, 8)))
+
+    np.testing.assert_allclose(unchecked(loss, jax.P()), np.log(8), 1e-6)
+    with pytest.raises(ValueError, match="check_vma=True"):
+        unchecked(jax.grad(loss), jax.P(None, "m"))
+    with pytest.raises(ValueError, match="`axis_name`"):
+        jax.pmap(jax.grad(loss), "m", devices=jax.devices("cpu"))(np.zeros((4, 2, 2)))
