@@ -29,6 +29,7 @@ from jaxops._losses.cross_entropy import cross_entropy
 from jaxops._losses.nll import nll_loss
 from jaxops._losses.targets import Reduction
 from jaxops._math.random import Generator
+from jaxops._norms import check_offset
 from jaxops._stochastic import alpha_dropout, check_rrelu
 
 __all__ = [
@@ -258,14 +259,14 @@ class RMSNorm(nnx.RMSNorm, StandIn):
     `scale_offset` is added to the scale. Gemma's is 1. By default their sum starts at 1.
     """
 
-    def __init__(self, num_features: int, *, scale_offset: float = 0.0, **kwargs: Any) -> None:
-        if scale_offset:
-            kwargs.setdefault("scale_init", partial(norms.neutral_scale, offset=scale_offset))
+    def __init__(self, num_features: int, *, scale_offset: Input = 0.0, **kwargs: Any) -> None:
+        if (offset := check_offset(scale_offset)) is not None:
+            kwargs.setdefault("scale_init", partial(norms.neutral_scale, offset=offset))
         super().__init__(num_features, **kwargs)
         self.scale_offset = scale_offset
 
     def __call__(self, x: Input, mask: Array | None = None) -> Array:
-        if is_plain() and not self.scale_offset:
+        if is_plain() and check_offset(self.scale_offset) is None:
             return super().__call__(x, **shared.given(mask=mask))
         x, scale = _norm_operands(self, x, self.scale)
         return norms.rms_norm(self, x, scale, mask)

@@ -35,7 +35,7 @@ from jaxops._norms import (
 
 
 def neutral_scale(
-    key: Array, shape: Sequence[int], dtype: Dtype = jnp.float32, offset: float = 0.0
+    key: Array, shape: Sequence[int], dtype: Dtype = jnp.float32, offset: Real = 0.0
 ) -> Array:
     """The default `scale_init` of `RMSNorm`: the scale that, with its offset, changes nothing."""
     return jnp.full(shape, 1 - offset, dtype)

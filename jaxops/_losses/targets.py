@@ -137,7 +137,7 @@ def _remedy_for(label: int, classes: int) -> str:
     if label == classes:
         return "Classes count from 0: subtract 1 from labels that count from 1, or add a class."
     if label == -1 and classes == 2:
-        return "Map labels of -1 and 1 with `labels.clip(0)`. If -1 marks padding, pass ignore_index=-1."
+        return "Map -1 and 1 with `labels.clip(0)`, or if -1 marks padding, pass ignore_index=-1."
     return f"If it marks padding, pass ignore_index={label} or mask it with `sample_weights`."
 
 

@@ -35,7 +35,7 @@ def test_both_namespaces_offer_the_same_classes():
 
     only_in_linen = {"MultiHeadDotProductAttention", "SelfAttention"}
     assert own_classes(jaxops.nnx) == own_classes(jaxops.linen) - only_in_linen
-    assert len(own_classes(jaxops.nnx)) == 15
+    assert len(own_classes(jaxops.nnx)) == 16
 
 
 _LABEL_OPTIONS = {"ignore_index": -100, "class_weights": WEIGHTS, "reduction": "none"}

@@ -33,7 +33,7 @@ def built(flavor, name, **settings):
         ("RReLU", "lower", {"upper": 1.0}),
         ("RReLU", "upper", {}),
         ("RMSNorm", "epsilon", {}),
-        ("RMSNorm", "scale_offset", {"scale_init": jax.nn.initializers.ones}),
+        ("RMSNorm", "scale_offset", {"scale_init": jax.nn.initializers.zeros}),
         ("NLLLoss", "class_weights", {"log_probs": True, "reduction": "sum"}),
         *(("CrossEntropyLoss", n, {}) for n in ("label_smoothing", "z_loss", "focal_gamma")),
         ("BinaryCrossEntropyLoss", "pos_weight", {}),
@@ -43,7 +43,8 @@ def built(flavor, name, **settings):
 def test_a_setting_that_is_a_parameter_trains(name, setting, others):
     def total(module):
         labels = 1.0 if name.startswith("Binary") else LABELS
-        return module(X, *[labels] * ("Loss" in name or "Entropy" in name)).sum()
+        y = module(X, *[labels] * ("Loss" in name or "Entropy" in name))
+        return (y * y).sum()
 
     def at(value):
         return built(jaxops.nnx, name, **{setting: value}, **others)
@@ -85,3 +86,8 @@ def test_a_setting_that_is_a_parameter_trains(name, setting, others):
 def test_a_bad_setting_raises_when_the_module_is_built(flavor, name, setting, bad):
     with pytest.raises((TypeError, ValueError), match=f"`{setting}`"):
         built(flavor, name, **{setting: bad})
+
+
+def test_a_scale_offset_that_is_a_parameter_starts_at_a_scale_of_1():
+    norm = built(jaxops.nnx, "RMSNorm", scale_offset=nnx.Param(np.float32(0.25)))
+    np.testing.assert_array_equal(norm.scale[...], [0.75] * 4)

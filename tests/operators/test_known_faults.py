@@ -1,5 +1,7 @@
 """Inputs on which other libraries fail or have failed. The figures are from 40-digit arithmetic."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
