@@ -11,12 +11,16 @@ _UNQUANTISED = ("float16", "bfloat16", "float32", "float64")
 _ALWAYS_REQUIRED = {"quantization_config": None, "auto_map": None, "is_causal": True}
 
 
-def _path(model, name):
+def _located(model, name):
     from huggingface_hub import hf_hub_download
 
+    found = Path(model, name) if Path(model).is_dir() else hf_hub_download(model, name)
+    return str(Path(found).resolve(strict=True))
+
+
+def _path(model, name):
     try:
-        found = Path(model, name) if Path(model).is_dir() else hf_hub_download(model, name)
-        return str(Path(found).resolve(strict=True))
+        return _located(model, name)
     except (OSError, ValueError) as error:
         raise SystemExit(
             f"Found no {name} for the model {model!r}. Give --model a hub name or a folder "
@@ -33,6 +37,23 @@ def load(model):
     return Checkpoint(config, load_file(_path(model, "model.safetensors")))
 
 
+def generation_config(model):
+    """The settings in the model's `generation_config.json`, or None without that file."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return json.loads(Path(_located(model, "generation_config.json")).read_bytes())
+    except (FileNotFoundError, EntryNotFoundError):
+        return None
+
+
+def with_stop_token(config, token):
+    """A copy of a `config.json` or a `generation_config.json` that stops at this token too."""
+    stops = config.get("eos_token_id")
+    stops = stops if isinstance(stops, list) else [stops] * (stops is not None)
+    return config if token in (*stops, None) else config | {"eos_token_id": [token, *stops]}
+
+
 def encoder(model):
     """The model's function from text to token ids."""
     from tokenizers import Tokenizer
@@ -43,12 +64,16 @@ def encoder(model):
     return lambda text: tokenizer.encode(text).ids
 
 
-def save(folder, config, weights):
-    """Writes float32 weights and their `config.json`."""
+def save(folder, config, weights, generation=None):
+    """Writes float32 weights, their `config.json`, and the settings for generation, if any."""
     from safetensors.numpy import save_file
 
     config = {name: value for name, value in config.items() if name != "torch_dtype"}
     (folder / "config.json").write_text(json.dumps(config | {"dtype": "float32"}, indent=2))
+    if generation is None:  # An earlier run into this folder may have left one.
+        (folder / "generation_config.json").unlink(missing_ok=True)
+    else:
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
     weights = {name: np.ascontiguousarray(array) for name, array in weights.items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 

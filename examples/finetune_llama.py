@@ -91,6 +91,7 @@ def text_batches(text, tokenizer, args, rng):
 
 
 def chat_batches(text, tokenizer, args, rng):
+    tokenizer.prepare_for_chats()
     rows = chats.packed(chats.read(text, tokenizer, args.length), args.length)
     if (count := len(rows.tokens)) < args.batch:
         raise ValueError(f"its chats fill {count} rows. Give more, or lower --batch or --length")
@@ -141,7 +142,7 @@ def _generated(model, tokenizer, prompt, is_chat):
     else:
         ids = tokenizer.encode(prompt)
     text = tokenizer.decode(model.generate(ids, MOST_NEW_TOKENS, tokenizer.end_of_text))
-    return text.partition("<|im_end|>")[0]
+    return text.partition(tokenizing.END_OF_TURN)[0]
 
 
 def main(argv=None):
@@ -181,7 +182,11 @@ def main(argv=None):
     if args.prompt:
         print(f"after training: {_generated(model, tokenizer, args.prompt, has_chats)!r}")
     if args.output:
-        llama_files.save(args.output, model, checkpoint.config)
+        configs = checkpoint.config, checkpoints.generation_config(args.model)
+        if has_chats:
+            stop = tokenizer.end_of_text
+            configs = (each and checkpoints.with_stop_token(each, stop) for each in configs)
+        llama_files.save(args.output, model, *configs)
         tokenizer.save(args.output)
         print(f"saved the model in {args.output}")
     return losses

@@ -68,8 +68,8 @@ def pretrained(checkpoint, **options):
     )
 
 
-def save(folder, model, config):
-    """Writes the model with its adapters merged. `config` is the one that it was loaded with."""
+def save(folder, model, config, generation=None):
+    """Writes the model with its adapters merged. The settings are those of `checkpoints.save`."""
     state = nnx.to_pure_dict(nnx.state(model))
     layers, depth = state["layers"], model.config.num_hidden_layers
     weights = {"model.embed_tokens.weight": state["embed_tokens"]["embedding"]}
@@ -80,4 +80,4 @@ def save(folder, model, config):
         if adapter := layers.get("adapters", {}).get(name):
             stacked = stacked + np.asarray(adapter["lora_a"]) @ np.asarray(adapter["lora_b"])
         weights |= {f"model.layers.{i}.{path}.weight": stacked[i].T for i in range(depth)}
-    checkpoints.save(folder, config | {"num_hidden_layers": depth}, weights)
+    checkpoints.save(folder, config | {"num_hidden_layers": depth}, weights, generation)

@@ -1,16 +1,23 @@
 """Turns text and chats into tokens and back: by a model's own tokenizer, or as bytes."""
 
-
-def chatml(messages, opens_answer):
-    turns = (f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in messages)
-    return "".join(turns) + "<|im_start|>assistant\n" * opens_answer
+END_OF_TURN = "<|im_end|>"
+_CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 class Bytes:
     """The tokenizer of a tiny model."""
 
     end_of_text = None
-    render = staticmethod(chatml)
+
+    def prepare_for_chats(self):
+        """It needs nothing."""
+
+    def render(self, messages, opens_answer):
+        turns = (f"<|im_start|>{m['role']}\n{m['content']}{END_OF_TURN}\n" for m in messages)
+        return "".join(turns) + "<|im_start|>assistant\n" * opens_answer
 
     def encode(self, text):
         return list(text.encode())
@@ -25,19 +32,34 @@ class Bytes:
 
 
 class Pretrained:
-    """The tokenizer of a hub name or a folder. Without a template of its own, chats are ChatML."""
+    """The tokenizer of a hub name or a folder."""
 
     def __init__(self, model):
         from transformers import AutoTokenizer
 
         self._tokenizer = AutoTokenizer.from_pretrained(model)
-        self.end_of_text = self._tokenizer.eos_token_id
+
+    @property
+    def end_of_text(self):
+        return self._tokenizer.eos_token_id
+
+    def prepare_for_chats(self):
+        """Gives a base model ChatML, and makes the token that ends an answer the stop token."""
+        tokenizer = self._tokenizer
+        if not tokenizer.chat_template:
+            if END_OF_TURN in tokenizer.get_added_vocab():
+                tokenizer.eos_token = END_OF_TURN
+            if tokenizer.eos_token is None:
+                raise ValueError("the model's tokenizer has no token with which to end an answer")
+            tokenizer.chat_template = _CHATML
+        turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+        last = self.with_spans(self.render(turns, False).rstrip())[0][-1]
+        if last in tokenizer.added_tokens_decoder:
+            tokenizer.eos_token = tokenizer.convert_ids_to_tokens(last)
 
     def render(self, messages, opens_answer):
         from jinja2 import TemplateError
 
-        if not self._tokenizer.chat_template:
-            return chatml(messages, opens_answer)
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=opens_answer
