@@ -1,6 +1,7 @@
-"""Reads chats from JSONL, and packs them into rows in which only the answers are labels."""
+"""Reads chats from JSON, and packs them into rows in which only the answers are labels."""
 
 import json
+import re
 import sys
 from typing import NamedTuple
 
@@ -9,7 +10,9 @@ import numpy as np
 from examples.plumbing import IGNORED
 
 ROLES = ("system", "user", "assistant")
-_CALLS = ("tool_calls", "function_call")
+_SWITCHES = ("weight", "train")  # Either leaves an answer out if it is 0 or false.
+_DESCRIPTIVE = re.compile(r"(\w+_)?id|uuid|source|category|metadata")
+_NOT_BLANK = re.compile(r"\S")
 _FORMAT = 'it must be {"messages": [{"role": ..., "content": ...}, ...]}'
 
 
@@ -21,33 +24,69 @@ class Rows(NamedTuple):
     segment_ids: np.ndarray | None = None
 
 
-def _check_message(message):
+def _check_fields(owner, fields, known):
+    """Refuses a field that is set and that nothing would read, since it may change the chat."""
+    unread = [name for name, value in fields.items() if value not in (None, "", [], {})]
+    unread = [name for name in unread if name not in known and not _DESCRIPTIVE.fullmatch(name)]
+    if unread:
+        raise ValueError(
+            f"{owner} has `{unread[0]}`, which this example cannot train on. If that has no "
+            f"bearing on the chat, pass --ignore-field {unread[0]}"
+        )
+
+
+def _checked(message, ignored):
+    """The message's role and content, and whether it is trained on."""
     if not isinstance(message, dict):
         raise ValueError(_FORMAT)
-    if calls := [name for name in _CALLS if message.get(name)]:
-        raise ValueError(f"it has `{calls[0]}`, which this example cannot train on")
+    _check_fields("a message", message, ("role", "content", *_SWITCHES, *ignored))
     if (role := message.get("role")) not in ROLES:
         raise ValueError(f"a `role` must be one of {', '.join(ROLES)}, got {role!r}")
     if not isinstance(content := message.get("content"), str):
         raise ValueError(f"a `content` must be a string, got {content!r}")
-    if message.get("weight") not in (None, 0, 1):
-        raise ValueError(f"a `weight` must be 0 or 1, got {message['weight']!r}")
+    for name in _SWITCHES:
+        if message.get(name) not in (None, 0, 1):
+            raise ValueError(f"a `{name}` must be 0, 1, false or true, got {message[name]!r}")
+    switches = [message.get(name) for name in _SWITCHES]
+    if role != "assistant" and message.get("train"):
+        raise ValueError(f"`train` is set for the {role}, and only the assistant is trained on")
     content.encode()  # JSON can hold half of a surrogate pair, which is no text.
+    return {"role": role, "content": content, "counts": role == "assistant" and 0 not in switches}
 
 
-def _messages(line):
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"it is not JSON ({error.msg} at column {error.colno}). Put each chat on one line"
-        ) from None
+def _messages(record, ignored):
     messages = record.get("messages") if isinstance(record, dict) else None
     if not isinstance(messages, list):
         raise ValueError(_FORMAT)
-    for message in messages:
-        _check_message(message)
-    return messages
+    _check_fields("it", record, ("messages", "system", *ignored))
+    messages = [_checked(message, ignored) for message in messages]
+    if not record.get("system") or "system" in ignored:
+        return messages
+    system = _checked({"role": "system", "content": record["system"]}, ())
+    if messages and messages[0]["role"] == "system" and messages[0] != system:
+        raise ValueError("it has both `system` and another system message. Keep one of them")
+    return messages if messages[:1] == [system] else [system, *messages]
+
+
+def _records(text):
+    """Yields each chat's place and its record. A chat may take several lines, or be in an array."""
+    end, line = 0, 1
+    while found := _NOT_BLANK.search(text, end):
+        line += text.count("\n", end, found.start())
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, found.start())
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"line {line}: it is not JSON ({error.msg} at line {error.lineno}, column "
+                f"{error.colno})"
+            ) from None
+        if isinstance(value, list) and value:
+            yield from (
+                (f"chat {n} of the array at line {line}", v) for n, v in enumerate(value, 1)
+            )
+        else:
+            yield f"line {line}", value
+        line += text.count("\n", found.start(), end)
 
 
 def _shared_length(a, b):
@@ -58,7 +97,7 @@ def _shared_length(a, b):
 def _answers(messages, text, tokenizer):
     """Yields the characters of `text` that each answer takes, with the mark of its end."""
     for i, message in enumerate(messages):
-        if message["role"] != "assistant" or message.get("weight") == 0:
+        if not message["counts"]:
             continue
         if i == 0:
             raise ValueError("it opens with the assistant. Put a system or user message first")
@@ -82,16 +121,14 @@ def _encoded(messages, tokenizer):
     return tokens, [token if flag else IGNORED for token, flag in zip(tokens, counts, strict=True)]
 
 
-def read(text, tokenizer, length):
-    """The tokens and labels of each line's chat, cut to `length`. An error names its line."""
+def read(text, tokenizer, length, ignored_fields=()):
+    """The tokens and labels of each chat, cut to `length`. An error names its place."""
     chats, skipped = [], 0
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
+    for place, record in _records(text):
         try:
-            tokens, targets = _encoded(_messages(line), tokenizer)
+            tokens, targets = _encoded(_messages(record, ignored_fields), tokenizer)
         except ValueError as error:
-            raise ValueError(f"line {number}: {error}") from None
+            raise ValueError(f"{place}: {error}") from None
         labels = targets[1 : length + 1]
         if set(labels) <= {IGNORED}:
             skipped += 1

@@ -19,8 +19,10 @@ def padded_paragraphs(text, encode, length):
 def main(argv=None):
     parser = plumbing.parser_for("finetune_gpt2", __doc__, "distilbert/distilgpt2")
     args, text = plumbing.parse(parser, argv)
-    if plumbing.holds_chats(args.text, text):
-        parser.error(f"{args.text} holds chats. Give plain text, or run examples.finetune_llama")
+    if plumbing.holds_json(args.text, text):
+        parser.error(
+            f"{args.text} holds JSON. Give plain text, or for chats run examples.finetune_llama"
+        )
     rngs = nnx.Rngs(args.seed)
     if args.tiny:
         model, encode = GPT2(Config(stock=args.stock), rngs), Bytes().encode

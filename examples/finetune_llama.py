@@ -92,7 +92,7 @@ def text_batches(text, tokenizer, args, rng):
 
 def chat_batches(text, tokenizer, args, rng):
     tokenizer.prepare_for_chats()
-    rows = chats.packed(chats.read(text, tokenizer, args.length), args.length)
+    rows = chats.packed(chats.read(text, tokenizer, args.length, args.ignore_field), args.length)
     if (count := len(rows.tokens)) < args.batch:
         raise ValueError(f"its chats fill {count} rows. Give more, or lower --batch or --length")
     return [chats.Rows(*(each[batch] for each in rows)) for batch in _chosen(count, args, rng)]
@@ -114,9 +114,12 @@ def _parse(argv):
     )
     parser.add_argument("--prompt", help="generate from this before and after training")
     parser.add_argument("--output", type=Path, metavar="DIR", help="save the model in this folder")
-    parser.epilog = "With sft, a file named *.jsonl holds a chat on each line."
+    parser.add_argument(
+        "--ignore-field", action="append", default=[], metavar="NAME", help="of the chats"
+    )
+    parser.epilog = "With sft, a file of JSON holds chats: one on each line, or an array of them."
     args, text = plumbing.parse(parser, argv)
-    has_chats = plumbing.holds_chats(args.text, text)
+    has_chats = plumbing.holds_json(args.text, text)
     faults = {
         "--lora must be at least 1": args.lora is not None and args.lora < 1,
         "--learning-rate must be a finite number, and at least 0": (
@@ -124,7 +127,8 @@ def _parse(argv):
         ),
         "--prompt is empty": args.prompt == "",
         "--output needs a pretrained model; leave out --tiny": args.output and args.tiny,
-        f"{args.text} holds chats, which only sft reads": has_chats and args.objective != "sft",
+        f"{args.text} holds JSON, which only sft reads, as chats": has_chats
+        and args.objective != "sft",
     }
     for message in filter(faults.get, faults):
         parser.error(message)

@@ -15,6 +15,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
 IGNORED = -100  # The label of a token that does not count.
+# An object's first key, or a first line that is an array of strings or of numbers.
+_START_OF_JSON = re.compile(
+    r'[\s[]*\{\s*"[^"\n]*"\s*:|\s*\[\s*("[^\n]*"|[\d\s.-]+,[\d\s,.-]+)\s*\] *$', re.M
+)
 
 
 def parser_for(name, description, model):
@@ -45,10 +49,10 @@ def parse(parser, argv):
     return args, text
 
 
-def holds_chats(path, text):
-    """Tells them by the file's name or its start, so that no model is trained on raw JSON."""
+def holds_json(path, text):
+    """Tells it by the file's name or its start, so that no model is trained on raw JSON."""
     has_suffix = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    return has_suffix or bool(re.match(r'[\s[]*\{.*\s*"messages"\s*:', text))
+    return has_suffix or bool(_START_OF_JSON.match(text))
 
 
 def compare_with_transformers(name, tokens, labels, loss):
