@@ -1,5 +1,7 @@
 """Fine-tunes distilgpt2 on the paragraphs of a text file, with padding masked."""
 
+import re
+
 import numpy as np
 from flax import nnx
 
@@ -11,7 +13,7 @@ from examples.tokenizing import Bytes
 
 def padded_paragraphs(text, encode, length):
     """One row of `length + 1` tokens per paragraph; a long paragraph takes several."""
-    paragraphs = [encode(" ".join(paragraph.split())) for paragraph in text.split("\n\n")]
+    paragraphs = [encode(" ".join(each.split())) for each in re.split(r"\n\s*\n", text)]
     rows = [ids[i : i + length + 1] for ids in paragraphs for i in range(0, len(ids) - 1, length)]
     return np.int32([row + [IGNORED] * (length + 1 - len(row)) for row in rows])
 

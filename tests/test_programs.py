@@ -46,6 +46,11 @@ def test_a_tiny_gpt2_trains_alike_on_both_stacks(tmp_path):
     )
 
 
+def test_a_line_of_spaces_parts_paragraphs():
+    rows = finetune_gpt2.padded_paragraphs("ab\n \t\ncd\ne", lambda text: list(text.encode()), 3)
+    assert rows.tolist() == [[97, 98, -100, -100], [99, 100, 32, 101]]
+
+
 @pytest.fixture
 def text(tmp_path):
     (tmp_path / "text.txt").write_text(" ".join(f"{n} squared is {n * n}." for n in range(9)))
