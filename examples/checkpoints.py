@@ -49,9 +49,11 @@ def generation_config(model):
 
 def with_stop_token(config, token):
     """A copy of a `config.json` or a `generation_config.json` that stops at this token too."""
+    if config is None or token is None:
+        return config
     stops = config.get("eos_token_id")
     stops = stops if isinstance(stops, list) else [stops] * (stops is not None)
-    return config if token in (*stops, None) else config | {"eos_token_id": [token, *stops]}
+    return config if token in stops else config | {"eos_token_id": [token, *stops]}
 
 
 def encoder(model):

@@ -187,10 +187,10 @@ def main(argv=None):
         print(f"after training: {_generated(model, tokenizer, args.prompt, has_chats)!r}")
     if args.output:
         configs = checkpoint.config, checkpoints.generation_config(args.model)
-        if has_chats:
-            stop = tokenizer.end_of_text
-            configs = (each and checkpoints.with_stop_token(each, stop) for each in configs)
-        llama_files.save(args.output, model, *configs)
+        stop = tokenizer.end_of_text if has_chats else None
+        llama_files.save(
+            args.output, model, *(checkpoints.with_stop_token(c, stop) for c in configs)
+        )
         tokenizer.save(args.output)
         print(f"saved the model in {args.output}")
     return losses
