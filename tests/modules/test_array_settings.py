@@ -13,7 +13,7 @@ import jaxops.nnx
 from tests.contract.rows import assert_close
 from tests.modules.array_settings import ARGUMENTS, EXPECTED, modules
 from tests.modules.releases import STORED, written_by_a_newer_flax
-from tools.pages import DOCS
+from tools.pages import ROOT
 
 pytestmark = pytest.mark.thorough
 
@@ -58,8 +58,8 @@ def test_a_stored_state_loads(form):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="it names a CPU's device")
-def test_the_manuals_migration_loads_a_stored_checkpoint():
-    section = (DOCS / "switching.md").read_text().split("### Checkpoints from 0.3.0")[1]
+def test_the_changelogs_migration_loads_a_stored_checkpoint():
+    section = (ROOT / "CHANGELOG.md").read_text().split("### Checkpoints from 0.3.0")[1]
     model, path = modules(jaxops.nnx, factor=2), STORED / "settings-0.3.0.orbax"
     with ocp.StandardCheckpointer() as checkpointer:
         names = {"nnx": nnx, "model": model, "checkpointer": checkpointer, "path": path}
