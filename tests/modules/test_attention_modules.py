@@ -151,11 +151,17 @@ def test_linens_cache_is_flaxs():
     ],
 )
 def test_an_accelerator_keeps_stocks_code_while_its_scores_fit(platform, batch, dtype, is_ours):
-    """Each of 4 devices may hold 2 GiB of them."""
-    x = jax.ShapeDtypeStruct((batch, 4096, 16, 4), dtype)
-    with variants_of(platform):
+    """Each of a mesh's 4 devices may hold 2 GiB of them. Without a mesh, only one counts."""
+
+    def takes_ours(heads):
+        x = jax.ShapeDtypeStruct((batch, 4096, heads, 4), dtype)
         program = jax.make_jaxpr(lambda x: jaxops.linen.dot_product_attention(x, x, x))(x)
-    assert ("jaxops_opaque" in str(program)) == is_ours
+        return "jaxops_opaque" in str(program)
+
+    with variants_of(platform):
+        assert takes_ours(heads=4) == is_ours
+        with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu"), "d")):
+            assert takes_ours(heads=16) == is_ours
 
 
 def test_a_causal_flag_and_a_mask_that_leave_a_query_no_key_under_dropout():

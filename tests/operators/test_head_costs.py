@@ -18,7 +18,7 @@ MIB = 2**20
 PLANS = {
     "accumulate": {"optimize": "speed", "chunk_size": 128},
     "store": {},
-    "recompute": {"optimize": "memory"},
+    "recompute": {"optimize": "memory", "chunk_size": 128},
 }
 
 

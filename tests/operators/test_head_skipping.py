@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +79,10 @@ def test_the_products_cover_the_counted_tokens_and_no_more(plan, platform, monke
         jax.debug.callback(lambda _: work.append(size), result.ravel()[0])
         return result
 
-    monkeypatch.setattr("jaxops._heads.linear.lax.dot_general", counting)
+    # A patch of JAX's own function would count as a quantiser's.
+    for module in ("jaxops._heads.linear", "jaxops._backends.accelerators"):
+        counted_lax = SimpleNamespace(**vars(jax.lax) | {"dot_general": counting})
+        monkeypatch.setattr(f"{module}.lax", counted_lax)
     x, kernel = np.ones((64, 3), np.float32), np.ones((3, 50), np.float32)
     options = WAYS[plan] | {"chunk_size": 8}
 
