@@ -127,7 +127,7 @@ def rrelu(
     $$y = \max(x, 0) + \alpha \min(x, 0), \quad \alpha \sim U(\text{lower}, \text{upper})$$
 
     The slope is `alpha` where `x < 0` and 1 elsewhere, at 0 too. With constant bounds the backward
-    pass keeps one byte per element and draws the slopes again.
+    pass keeps only where `x < 0`, and draws the slopes again.
 
     Args:
         x: The input, of any shape.

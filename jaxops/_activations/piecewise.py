@@ -11,6 +11,7 @@ from jaxops._base.checks import FINITE, NONNEGATIVE, NUMBER
 from jaxops._base.elementwise import Declared, Step, defaults_compiled_in, elementwise
 from jaxops._base.types import Input
 from jaxops._math.products import zero_absorbs_inf
+from jaxops._math.special import clipped_sum
 
 
 @elementwise(alpha=FINITE, beta=FINITE)
@@ -18,9 +19,8 @@ def _hard_sigmoid(x: Array, alpha: Array, beta: Array) -> Declared:
     """Declares `clip(alpha * x + beta, 0, 1)`. For the slope, the rule keeps only `between`."""
     # Comparing the product, not the sum, keeps a fused multiply-add from moving the kinks.
     product = zero_absorbs_inf(alpha, x)
-    low, high = -beta, 1 - beta
-    between = (product > low) & (product < high)
-    value = jnp.where(product >= high, 1, jnp.where(product <= low, low, product) + beta)
+    between = (product > -beta) & (product < 1 - beta)
+    value = clipped_sum(product, beta)
     return value, (Step(between, alpha), jnp.where(between, x, 0), Step(between, 1))
 
 
@@ -31,7 +31,7 @@ def hard_sigmoid(x: Input, alpha: Input = 0.2, beta: Input = 0.5) -> Array:
     $$y = \min(\max(\alpha x + \beta, 0), 1)$$
 
     The slope is `alpha` strictly between the kinks and 0 elsewhere, at the kinks too. NaN gives
-    NaN. With constant parameters the backward pass keeps one byte per element.
+    NaN. With constant parameters the backward pass keeps only where the slope is `alpha`.
 
     Args:
         x: The input, of any shape.

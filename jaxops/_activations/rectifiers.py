@@ -44,7 +44,7 @@ def leaky_relu(
     $$y = \max(x, 0) + \alpha \min(x, 0)$$
 
     The slope is `alpha` where `x < 0` and 1 elsewhere, at 0 too. NaN gives NaN, and `-inf` gives
-    0 if `alpha` is 0. With a constant `alpha` the backward pass keeps one byte per element.
+    0 if `alpha` is 0. With a constant `alpha` the backward pass keeps only where `x < 0`.
 
     Args:
         x: The input, of any shape.

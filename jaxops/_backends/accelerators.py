@@ -10,14 +10,16 @@ from jax import Array, lax
 from jaxops._attention.attend import AttentionPass, attention_backward, attention_forward
 from jaxops._attention.operands import Method, Operands
 from jaxops._base.arrays import at_least, cast, in_float16, inverse_power_of_two, row_peak, row_sum
+from jaxops._base.bits import PACKING_PLATFORMS
 from jaxops._base.chunks import to_be_overwritten
 from jaxops._base.compiling import logger
-from jaxops._base.opaque import in_order
+from jaxops._base.opaque import in_order, kept_in_memory, stays_rounded
 from jaxops._base.types import Axes, Function, Tree
 from jaxops._heads.linear import product
 from jaxops._math.logistic import silu_value
 from jaxops._math.moments import Span, Standardizer, measure_rows, two_sums
 from jaxops._math.products import zero_absorbs_inf
+from jaxops._math.special import above_zero, clipped_sum
 
 Pair = tuple[Array, Array]
 
@@ -74,6 +76,33 @@ def _product(
 @in_order.variant("gpu", "tpu")
 def _in_order(first: Tree, then: Tree) -> tuple[Tree, Tree]:
     return lax.optimization_barrier((first, then))
+
+
+PACKING_PLATFORMS.add("gpu")
+
+
+@kept_in_memory.variant("gpu", "tpu")
+def _kept_in_memory(x: Array) -> Array:
+    """XLA would compute `x` again in the backward pass, and so keep its larger source."""
+    return lax.optimization_barrier(x)
+
+
+@stays_rounded.variant("gpu")
+def _stays_rounded(x: Array) -> Array:
+    """XLA drops a rounding that the next step widens again, unless a step lies between them."""
+    return jnp.where(jnp.isnan(x), jnp.nan, x)
+
+
+# With these two short forms, XLA fuses an activation into a norm that follows it.
+@above_zero.variant("gpu")
+def _above_zero(x: Array) -> Array:
+    """A GPU compares subnormal numbers as they are."""
+    return x > 0
+
+
+@clipped_sum.variant("gpu")
+def _clipped_sum(x: Array, offset: Array) -> Array:
+    return lax.clamp(np.zeros((), x.dtype), x + offset, np.ones((), x.dtype))
 
 
 def _attention(

@@ -18,16 +18,18 @@ from jax import Array
 
 from jaxops._base.arrays import cast, keep_weak, with_rank, working_dtype
 from jaxops._base.autodiff import apply_rule
+from jaxops._base.bits import Bits, packs_bits
 from jaxops._base.checks import Domain, as_parameter, as_real, is_floating, nan_unless, shape_of
 from jaxops._base.compiling import always_jit, operator_scope
-from jaxops._base.opaque import Dispatched, in_one_step
+from jaxops._base.opaque import Dispatched, in_one_step, kept_in_memory, stays_rounded
 from jaxops._base.types import Input, Real, Shape, Tree
 
 
 class Step(NamedTuple):
     """A slope of `inside` where `region` holds, else `outside` (None: exactly 0).
 
-    Neither may depend on `x`. The backward pass then keeps `region`, a byte an element, not `x`.
+    Neither may depend on `x`. The backward pass then keeps `region` and not `x`: a bit an
+    element where packing pays, and else a byte.
     """
 
     region: Array
@@ -44,6 +46,10 @@ _Arguments = ParamSpec("_Arguments")
 def nan_if_invalid(result: Array, validity: Array) -> Array:
     """Makes a value or a partial NaN where a parameter is invalid, by a factor of NaN or 1."""
     return result * validity
+
+
+def _rounded(x: Array, dtype: np.dtype) -> Array:
+    return stays_rounded(cast(x, dtype)) if dtype.itemsize < x.dtype.itemsize else cast(x, dtype)
 
 
 def elementwise(
@@ -137,7 +143,7 @@ class Elementwise:
         value, (slope, *_), validity = self._declare(dtype, operands)
         if isinstance(slope, Step):  # The value is a mere selection, and needs no platform's help.
             return cast(value * validity, dtype), slope.region
-        return cast(nan_if_invalid(value, validity), dtype), None
+        return _rounded(nan_if_invalid(value, validity), dtype), None
 
     def _forward(
         self, dtype: np.dtype, wanted: tuple[bool, ...], x: Array, *others: Array
@@ -145,25 +151,30 @@ class Elementwise:
         value, region = in_one_step(x, *others, f=self._value_and_region, dtype=dtype)
         if region is None or any(wanted[1:]):
             return value, (x, None, others)
+        if wanted[0] and region.ndim and packs_bits():
+            region = jax.tree.map(kept_in_memory, Bits.of(region))
         return value, (None, region, others)
 
     def _backward(
         self, dtype: np.dtype, wanted: tuple[bool, ...], saved: Tree, cotangent: Array
     ) -> list[Array | None]:
         x, region, others = saved
+        region = region.unpacked() if isinstance(region, Bits) else region
         if x is None:  # Only the two slopes of the Step are used, so any `x` will do.
             x = jnp.zeros_like(region, dtype)
         _, partials, validity = self._declare(dtype, (x, *others))
         cotangent = cast(cotangent, validity.dtype)
 
-        def chain(partial: Array | Step) -> Array:
+        def chain(partial: Array | Step, operand: Array) -> Array:
             if not isinstance(partial, Step):
-                return cotangent * nan_if_invalid(partial, validity)
+                gradient = cotangent * nan_if_invalid(partial, validity)
+                is_summed = gradient.shape != operand.shape
+                return gradient if is_summed else _rounded(gradient, operand.dtype)
             outside = 0 if partial.outside is None else cotangent * partial.outside
             inside = partial.region if region is None else region
             return jnp.where(inside, cotangent * partial.inside, outside) * validity
 
         return [
-            chain(partial) if needed and partial is not None else None
-            for partial, needed in zip(partials, wanted, strict=True)
+            chain(partial, operand) if needed and partial is not None else None
+            for partial, operand, needed in zip(partials, (x, *others), wanted, strict=True)
         ]

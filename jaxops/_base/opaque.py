@@ -277,6 +277,18 @@ def computed_once(x: Array) -> Array:
     return x
 
 
+@with_slope(jnp.ones_like)
+def kept_in_memory(x: Array) -> Array:
+    """Returns `x`, and says that it is to be stored in the place of what it was computed from."""
+    return x
+
+
+@with_slope(jnp.ones_like)
+def stays_rounded(x: Array) -> Array:
+    """Returns `x`, and says that it is to be stored as it is, and not in a wider dtype."""
+    return x
+
+
 @Dispatched
 def in_order(first: Tree, then: Tree) -> tuple[Tree, Tree]:
     """Returns its arguments, and says that `first` is best finished before `then` is read."""

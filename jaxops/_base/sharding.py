@@ -81,6 +81,13 @@ def explicit_shards(x: Array) -> Shape | None:
     return tuple(math.prod(sharding.mesh.shape[name] for name in each) for each in names)
 
 
+def most_shards(x: Array) -> Shape:
+    """Returns for each axis of `x` a multiple of any number of equal shards that it may have."""
+    devices = likely_devices(x)
+    possible = (math.gcd(n, devices) if isinstance(n, int) and n else 1 for n in x.shape)
+    return explicit_shards(x) or tuple(possible)
+
+
 def unsharded_along(x: Array, axis: int) -> Array:
     """Makes `x` whole along `axis` on every device, and leaves the rest to the compiler."""
     if (mesh := _mesh_of(x)) is None or visible_devices(x) == 1:

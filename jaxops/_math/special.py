@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._base.arrays import at_least, bits_of, polynomial
-from jaxops._base.opaque import with_slope
+from jaxops._base.opaque import Dispatched, with_slope
 from jaxops._base.settings import is_plain
 
 _EXPM1 = (0.0013882518, 0.008366538, 0.0416672, 0.16666543, 0.49999997)
@@ -64,6 +64,7 @@ def exp_minus_abs(x: Array) -> Array:
     return exp_nonpositive(-jnp.abs(x))
 
 
+@Dispatched
 def above_zero(x: Array) -> Array:
     """Returns `x > 0`, also for a subnormal number, which XLA would compare as 0."""
     return x > 0 if is_plain() else (bits_of(x) > 0) & (x >= 0)
@@ -72,6 +73,12 @@ def above_zero(x: Array) -> Array:
 def below_zero(x: Array) -> Array:
     """Returns `x < 0`. One comparison could do, but a CPU would then keep `x`, and not this."""
     return above_zero(-x)
+
+
+@Dispatched
+def clipped_sum(x: Array, offset: Array) -> Array:
+    """Returns `clip(x + offset, 0, 1)`, with a slope of 0 at the kinks."""
+    return jnp.where(x >= 1 - offset, 1, jnp.where(x <= -offset, -offset, x) + offset)
 
 
 def power_and_log(base: Array, exponent: Array) -> tuple[Array, Array]:
