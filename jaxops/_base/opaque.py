@@ -278,6 +278,12 @@ def computed_once(x: Array) -> Array:
 
 
 @with_slope(jnp.ones_like)
+def before_a_sum(x: Array) -> Array:
+    """Returns `x`, and says that it is best computed in one pass of its own, and then summed."""
+    return x
+
+
+@with_slope(jnp.ones_like)
 def kept_in_memory(x: Array) -> Array:
     """Returns `x`, and says that it is to be stored in the place of what it was computed from."""
     return x

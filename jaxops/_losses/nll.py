@@ -18,7 +18,7 @@ from jaxops._base.checks import (
     shape_of,
 )
 from jaxops._base.compiling import always_jit
-from jaxops._base.opaque import Dims, batched_by
+from jaxops._base.opaque import Dims, batched_by, before_a_sum
 from jaxops._base.types import Input, Real
 from jaxops._heads.objective import Targets
 from jaxops._losses.evaluation import Weighted, evaluate
@@ -99,7 +99,7 @@ def _nll_loss(
         assert targets.labels is not None
         options = {"log_probs": log_probs, "in_float16": x.dtype == np.float16}
         losses = _losses(x, targets.labels, weights == 0, classes=classes, **options)
-        return zero_absorbs_nan(weights, losses), divisor, None
+        return before_a_sum(zero_absorbs_nan(weights, losses)), divisor, None
 
     return evaluate("nll_loss", weighted_losses, x, targets, axis, reduction)
 

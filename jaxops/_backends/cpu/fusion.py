@@ -36,3 +36,4 @@ def _nan_if_invalid(result: Array, validity: Array) -> Array:
 
 
 opaque.computed_once.variant("cpu")(computed_once)
+opaque.before_a_sum.variant("cpu")(in_one_loop)
