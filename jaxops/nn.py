@@ -39,8 +39,6 @@ def _stand_in(
     return call
 
 
-celu = _stand_in(_rectifiers.celu)
-elu = _stand_in(_rectifiers.elu)
 glu = _stand_in(_gated.glu)
 hard_swish = _stand_in(_piecewise.hard_swish)
 log_sigmoid = _stand_in(_smooth.log_sigmoid)
@@ -116,6 +114,20 @@ def log_softmax(
     """Applies `jaxops.log_softmax`. `x` may broadcast to `where` too."""
     x, where = _softmax.broadcast_to_mask(x, where)
     return _softmax.log_softmax(x, axis, where)
+
+
+@_stand_in
+@_defaults_compiled_in
+def elu(x: _Input, alpha: _Input = 1.0) -> _jax.Array:
+    """Applies `jaxops.elu`."""
+    return _rectifiers.elu(x, alpha)
+
+
+@_stand_in
+@_defaults_compiled_in
+def celu(x: _Input, alpha: _Input = 1.0) -> _jax.Array:
+    """Applies `jaxops.celu`."""
+    return _rectifiers.celu(x, alpha)
 
 
 @_stand_in

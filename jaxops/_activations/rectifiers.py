@@ -5,9 +5,16 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._base.arrays import at_most, polynomial
-from jaxops._base.checks import FINITE, NONZERO, NUMBER, as_parameter
-from jaxops._base.elementwise import Declared, Step, defaults_compiled_in, elementwise
+from jaxops._base.arrays import at_least, at_most, polynomial
+from jaxops._base.checks import FINITE, NONZERO, NUMBER, POSITIVE, as_parameter
+from jaxops._base.elementwise import (
+    Declared,
+    Keep,
+    Step,
+    defaults_compiled_in,
+    elementwise,
+    keeping,
+)
 from jaxops._base.types import Input
 from jaxops._math.products import underflow_absorbs_inf, zero_absorbs_inf
 from jaxops._math.special import above_zero, below_zero, exp_nonpositive, expm1_nonpositive
@@ -16,6 +23,8 @@ from jaxops._math.special import above_zero, below_zero, exp_nonpositive, expm1_
 DEFAULT_SLOPE = 0.01
 SELU_ALPHA = 1.6732632423543772
 SELU_GAMMA = 1.0507009873554805
+# With any other `alpha`, the result does not tell on which side of 0 the input was.
+_TELLS_THE_SIDE = POSITIVE._replace(description='finite and above 0 for keep="output"')
 
 
 @elementwise(alpha=FINITE)
@@ -125,8 +134,18 @@ def _elu(x: Array, alpha: Array) -> Declared:
     return jnp.where(right, x, alpha * curve), (slope, curve)
 
 
+def _elu_slope(y: Array, right: Array | float, depth: Array) -> Array:
+    """Returns the slope where a unit gives `y`. Its left half is `depth * expm1(x)`."""
+    return jnp.where(above_zero(y), right, at_least(y + depth, 0))
+
+
+@_elu.keeping_output(alpha=_TELLS_THE_SIDE)
+def _elu_from_output(y: Array, alpha: Array) -> Array:
+    return _elu_slope(y, 1, alpha)
+
+
 @defaults_compiled_in
-def elu(x: Input, alpha: Input = 1.0) -> Array:
+def elu(x: Input, alpha: Input = 1.0, *, keep: Keep = "input") -> Array:
     r"""The exponential linear unit.
 
     $$y = \max(x, 0) + \alpha \, (e^{\min(x, 0)} - 1)$$
@@ -136,6 +155,9 @@ def elu(x: Input, alpha: Input = 1.0) -> Array:
     Args:
         x: The input, of any shape.
         alpha: Finite; the value at `-inf` is `-alpha`. It gets a gradient.
+        keep: What the backward pass keeps. "output" frees `x` if the next layer keeps the result
+            anyway, as a dense layer does. The slope then comes from the rounded result, and
+            `alpha` must be above 0.
 
     Returns:
         An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
@@ -147,7 +169,7 @@ def elu(x: Input, alpha: Input = 1.0) -> Array:
         >>> print(jaxops.elu(jnp.array([-jnp.inf, -1.0, 2.0])))
         [-1.     -0.6321  2.    ]
     """
-    return _elu(x, alpha)
+    return keeping(keep, _elu, _elu_from_output)(x, alpha)
 
 
 @elementwise(alpha=FINITE, gamma=FINITE)
@@ -156,8 +178,16 @@ def _selu(x: Array, alpha: Array, gamma: Array) -> Declared:
     return zero_absorbs_inf(gamma, value), (gamma * slope, gamma * d_alpha, value)
 
 
+@_selu.keeping_output(alpha=_TELLS_THE_SIDE)
+def _selu_from_output(y: Array, alpha: Array, gamma: Array) -> Array:
+    sign = jnp.sign(gamma)
+    return sign * _elu_slope(sign * y, sign * gamma, sign * gamma * alpha)
+
+
 @defaults_compiled_in
-def selu(x: Input, *, alpha: Input = SELU_ALPHA, gamma: Input = SELU_GAMMA) -> Array:
+def selu(
+    x: Input, *, alpha: Input = SELU_ALPHA, gamma: Input = SELU_GAMMA, keep: Keep = "input"
+) -> Array:
     r"""The scaled exponential linear unit of self-normalising networks.
 
     $$y = \gamma \max(x, 0) + \gamma \, \alpha \, (e^{\min(x, 0)} - 1)$$
@@ -168,6 +198,9 @@ def selu(x: Input, *, alpha: Input = SELU_ALPHA, gamma: Input = SELU_GAMMA) -> A
         x: The input, of any shape.
         alpha: Finite. It gets a gradient.
         gamma: Finite. It gets a gradient.
+        keep: What the backward pass keeps. "output" frees `x` if the next layer keeps the result
+            anyway, as a dense layer does. The slope then comes from the rounded result, and
+            `alpha` must be above 0.
 
     Returns:
         An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
@@ -179,7 +212,7 @@ def selu(x: Input, *, alpha: Input = SELU_ALPHA, gamma: Input = SELU_GAMMA) -> A
         >>> print(jaxops.selu(jnp.array([-1.0, 1.0])))
         [-1.1113  1.0507]
     """
-    return _selu(x, alpha, gamma)
+    return keeping(keep, _selu, _selu_from_output)(x, alpha, gamma)
 
 
 # expm1(z) - z * exp(z) cancels near 0. This is its Taylor series, over z**2.
@@ -207,8 +240,13 @@ def _celu(x: Array, alpha: Array) -> Declared:
     return jnp.where(right, x, curve), (slope, d_alpha)
 
 
+@_celu.keeping_output(alpha=_TELLS_THE_SIDE)
+def _celu_from_output(y: Array, alpha: Array) -> Array:
+    return jnp.where(y > 0, 1, at_least((y + alpha) / alpha, 0))
+
+
 @defaults_compiled_in
-def celu(x: Input, alpha: Input = 1.0) -> Array:
+def celu(x: Input, alpha: Input = 1.0, *, keep: Keep = "input") -> Array:
     r"""The continuously differentiable exponential linear unit.
 
     $$y = \max(x, 0) + \alpha \, (e^{\min(x, 0) / \alpha} - 1) \qquad
@@ -219,6 +257,9 @@ def celu(x: Input, alpha: Input = 1.0) -> Array:
     Args:
         x: The input, of any shape.
         alpha: Finite and not 0. It gets a gradient.
+        keep: What the backward pass keeps. "output" frees `x` if the next layer keeps the result
+            anyway, as a dense layer does. The slope then comes from the rounded result, and
+            `alpha` must be above 0.
 
     Returns:
         An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
@@ -230,7 +271,7 @@ def celu(x: Input, alpha: Input = 1.0) -> Array:
         >>> print(jaxops.celu(jnp.array([-1.0, 2.0]), 2.0))
         [-0.7869  2.    ]
     """
-    return _celu(x, alpha)
+    return keeping(keep, _celu, _celu_from_output)(x, alpha)
 
 
 @elementwise(threshold=NUMBER, value=NUMBER)

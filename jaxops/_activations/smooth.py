@@ -4,8 +4,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._base.arrays import at_least, at_most
-from jaxops._base.checks import FINITE, NONZERO, NUMBER, as_bool
-from jaxops._base.elementwise import Declared, Elementwise, defaults_compiled_in, elementwise
+from jaxops._base.checks import FINITE, NONZERO, NUMBER, Domain, as_bool
+from jaxops._base.elementwise import (
+    Declared,
+    Elementwise,
+    Keep,
+    defaults_compiled_in,
+    elementwise,
+    keeping,
+)
 from jaxops._base.types import Input
 from jaxops._math import gelus
 from jaxops._math.logistic import (
@@ -17,7 +24,7 @@ from jaxops._math.logistic import (
     x_minus_tanh,
 )
 from jaxops._math.products import underflow_absorbs_inf
-from jaxops._math.special import exp_minus_abs, log1p_unit_interval
+from jaxops._math.special import exp_minus_abs, expm1_nonpositive, log1p_unit_interval
 
 
 @elementwise(beta=NONZERO, threshold=NUMBER)
@@ -35,19 +42,36 @@ def _softplus(x: Array, beta: Array, threshold: Array) -> Declared:
     return value, (slope, d_beta, None)
 
 
+# Below 17, a result near the threshold may come from either side of it, with different slopes.
+@_softplus.keeping_output(threshold=Domain('at least 17 for keep="output"', lambda v: v >= 17))
+def _softplus_from_output(y: Array, beta: Array, threshold: Array) -> Array:
+    """Returns the slope, `sigmoid(beta * x)`, which is `1 - exp(-beta * y)`."""
+    z = beta * y
+    return jnp.where(z > threshold, 1, -expm1_nonpositive(-z))
+
+
+def softplus_keeping(keep: Keep) -> Elementwise:
+    return keeping(keep, _softplus, _softplus_from_output)
+
+
 @defaults_compiled_in
-def softplus(x: Input, beta: Input = 1.0, threshold: Input = 20.0) -> Array:
+def softplus(
+    x: Input, beta: Input = 1.0, threshold: Input = 20.0, *, keep: Keep = "input"
+) -> Array:
     r"""Softplus, a smooth rectifier, with PyTorch's `beta` and `threshold`.
 
     $$y = \frac{\log(1 + e^{\beta x})}{\beta} \qquad \frac{dy}{dx} = \sigma(\beta x)$$
 
     Where `beta * x > threshold` the value is `x` and the slope 1. No input overflows, NaN gives
-    NaN, and the infinities give the limits. The backward pass keeps `x`.
+    NaN, and the infinities give the limits.
 
     Args:
         x: The input, of any shape.
         beta: The sharpness: finite and not 0, and may be negative. It gets a gradient.
         threshold: Where the function turns linear; `inf` for never. Its gradient is 0.
+        keep: What the backward pass keeps. "output" frees `x` if the next layer keeps the result
+            anyway, as a dense layer does. The slope then comes from the rounded result, and
+            `threshold` must be at least 17.
 
     Returns:
         An array with the dtype of `x`, in the shape to which `x` and the parameters broadcast.
@@ -60,7 +84,7 @@ def softplus(x: Input, beta: Input = 1.0, threshold: Input = 20.0) -> Array:
         >>> print(jaxops.softplus(jnp.array([-1.0, 0.0, 30.0])))
         [ 0.3133  0.6931 30.    ]
     """
-    return _softplus(x, beta, threshold)
+    return softplus_keeping(keep)(x, beta, threshold)
 
 
 @elementwise()

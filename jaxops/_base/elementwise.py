@@ -9,7 +9,7 @@ the compiler removes whatever a pass does not use.
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, Literal, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,18 @@ from jax import Array
 from jaxops._base.arrays import cast, keep_weak, with_rank, working_dtype
 from jaxops._base.autodiff import apply_rule
 from jaxops._base.bits import Bits, packs_bits
-from jaxops._base.checks import Domain, as_parameter, as_real, is_floating, nan_unless, shape_of
+from jaxops._base.checks import (
+    Domain,
+    as_parameter,
+    as_real,
+    check_option,
+    is_floating,
+    nan_unless,
+    shape_of,
+)
 from jaxops._base.compiling import always_jit, operator_scope
 from jaxops._base.opaque import Dispatched, in_one_step, kept_in_memory, stays_rounded
-from jaxops._base.types import Input, Real, Shape, Tree
+from jaxops._base.types import Function, Input, Real, Shape, Tree
 
 
 class Step(NamedTuple):
@@ -39,6 +47,8 @@ class Step(NamedTuple):
 
 Declared = tuple[Array, Sequence[Any]]  # Each partial is an array, a Step or None.
 Declaration = Callable[..., Declared]
+Keep = Literal["input", "output"]
+KEEPS_OUTPUT = "keep_output"  # Such a call has this scope, within the operator's.
 _Arguments = ParamSpec("_Arguments")
 
 
@@ -82,7 +92,7 @@ class Elementwise:
     def __init__(
         self, declaration: Declaration, name: str, domains: dict[str, Domain], rounded: bool
     ) -> None:
-        self.declaration, self._rounded = declaration, rounded
+        self.declaration, self._name, self._rounded = declaration, name, rounded
         self._names = list(inspect.signature(declaration).parameters)
         self._domains = [domains.get(name) for name in self._names]
         self._inputs = len(self._names) - len(domains)
@@ -118,6 +128,16 @@ class Elementwise:
         )
         return keep_weak(y, *inputs) if self._rounded else y
 
+    def keeping_output(self, **domains: Domain) -> Callable[[Function], "Elementwise"]:
+        """Declares a twin that keeps its result for the backward pass, and not its input.
+
+        Decorate the slope as a function of the result and the parameters. `domains` narrow the
+        parameters to where the result determines the slope.
+        """
+        own = zip(self._names, self._domains, strict=True)
+        domains = {name: domain for name, domain in own if domain is not None} | domains
+        return functools.partial(_KeepingOutput, self.declaration, self._name, domains)
+
     def broadcast_shape(self, *operands: Real) -> Shape:
         try:
             return jnp.broadcast_shapes(*map(shape_of, operands))
@@ -131,13 +151,17 @@ class Elementwise:
 
     def _declare(self, dtype: np.dtype, operands: Sequence[Array]) -> tuple[Array, Tree, Array]:
         """Returns the value, the partials, and a factor that is NaN for an invalid parameter."""
+        operands, validity = self._widened(dtype, operands)
+        return *self.declaration(*operands), validity
+
+    def _widened(self, dtype: np.dtype, operands: Sequence[Array]) -> tuple[list[Array], Array]:
         wide = working_dtype(dtype)
         operands = [cast(x, wide) if is_floating(x.dtype) else x for x in operands]
         valid: Array | bool = True
         for domain, operand in zip(self._domains, operands, strict=True):
             if domain is not None:
                 valid = valid & domain.contains(operand)
-        return *self.declaration(*operands), nan_unless(valid, wide)
+        return operands, nan_unless(valid, wide)
 
     def _value_and_region(self, *operands: Array, dtype: np.dtype) -> tuple[Array, Array | None]:
         value, (slope, *_), validity = self._declare(dtype, operands)
@@ -178,3 +202,42 @@ class Elementwise:
             chain(partial, operand) if needed and partial is not None else None
             for partial, operand, needed in zip(partials, (x, *others), wanted, strict=True)
         ]
+
+
+class _KeepingOutput(Elementwise):
+    """Finds the slope from the result. A parameter that is differentiated still needs `x`."""
+
+    def __init__(
+        self, declaration: Declaration, name: str, domains: dict[str, Domain], slope: Function
+    ) -> None:
+        super().__init__(declaration, name, domains, rounded=True)
+        self._slope = slope
+
+    def trace(self, *operands: Real) -> Array:
+        with jax.named_scope(KEEPS_OUTPUT):
+            return super().trace(*operands)
+
+    def _forward(
+        self, dtype: np.dtype, wanted: tuple[bool, ...], x: Array, *others: Array
+    ) -> tuple[Array, Tree]:
+        y, saved = super()._forward(dtype, wanted, x, *others)
+        if not wanted[0] or any(wanted[1:]):
+            return y, saved
+        y = kept_in_memory(y)
+        return y, (y, others)
+
+    def _backward(
+        self, dtype: np.dtype, wanted: tuple[bool, ...], saved: Tree, cotangent: Array
+    ) -> list[Array | None]:
+        if any(wanted[1:]):
+            return super()._backward(dtype, wanted, saved, cotangent)
+        y, others = saved
+        operands, validity = self._widened(dtype, (y, *others))
+        slope = nan_if_invalid(self._slope(*operands), validity)
+        return [cast(cotangent, slope.dtype) * slope, *[None] * len(others)]
+
+
+def keeping(keep: Keep, its_input: Elementwise, its_output: Elementwise) -> Elementwise:
+    """Returns the form of an operator that `keep` names."""
+    check_option("keep", keep, ("input", "output"))
+    return its_input if keep == "input" else its_output

@@ -16,6 +16,7 @@ from jaxops._activations.piecewise import hard_sigmoid
 from jaxops._activations.rectifiers import DEFAULT_SLOPE, choose_slope, leaky_relu
 from jaxops._activations.smooth import softplus
 from jaxops._base.checks import as_array, concrete, shape_of
+from jaxops._base.elementwise import Keep
 from jaxops._base.settings import is_plain
 from jaxops._base.types import Function, Input
 from jaxops._dropout import dropout
@@ -79,9 +80,10 @@ class Softplus(_WithSettings):
     threshold: Input = 20.0
     learnable: bool = False
     param_dtype: Dtype = jnp.float32
+    keep: Keep = "input"
 
     def __post_init__(self) -> None:
-        settings.check_softplus(self.beta, self.threshold)
+        settings.check_softplus(self.beta, self.threshold, self.keep)
         super().__post_init__()
 
     @linen.compact
@@ -89,7 +91,7 @@ class Softplus(_WithSettings):
         beta = self.beta
         if self.learnable:
             beta = self.param("beta", lambda _: jnp.asarray(self.beta, self.param_dtype))
-        return softplus(x, beta, self.threshold)
+        return softplus(x, beta, self.threshold, keep=self.keep)
 
 
 class LeakyReLU(_WithSettings):

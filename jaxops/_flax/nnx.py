@@ -18,6 +18,7 @@ from jaxops._activations.rectifiers import DEFAULT_SLOPE, choose_slope, leaky_re
 from jaxops._activations.smooth import softplus
 from jaxops._base.checks import as_array
 from jaxops._base.compat import reshard
+from jaxops._base.elementwise import Keep
 from jaxops._base.settings import is_plain
 from jaxops._base.types import Function, Input
 from jaxops._dropout import dropout
@@ -75,23 +76,26 @@ class Softplus(_WithSettings):
     A setting of any module that is given as an `nnx.Param` stays that variable, and trains.
     """
 
+    keep: Keep = "input"  # For pickles from before this option.
+
     def __init__(
         self,
         beta: Input = 1.0,
         threshold: Input = 20.0,
         *,
+        keep: Keep = "input",
         learnable: bool = False,
         param_dtype: Dtype = jnp.float32,
     ) -> None:
-        _, checked, _ = settings.check_softplus(beta, threshold)
+        checked, _ = settings.check_softplus(beta, threshold, keep)
         if learnable and not isinstance(beta, nnx.Param):
             beta = nnx.Param(jnp.asarray(checked, param_dtype))
         self.beta = _setting(beta)
         self.threshold = _setting(threshold)
-        self.learnable = learnable
+        self.keep, self.learnable = keep, learnable
 
     def __call__(self, x: Input) -> Array:
-        return softplus(x, self.beta, self.threshold)
+        return softplus(x, self.beta, self.threshold, keep=self.keep)
 
 
 class LeakyReLU(_WithSettings):

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxops._activations.piecewise import _hard_sigmoid
 from jaxops._activations.rectifiers import _leaky_relu
-from jaxops._activations.smooth import _softplus
+from jaxops._activations.smooth import softplus_keeping
 from jaxops._base.checks import (
     FINITE,
     UNIT_INTERVAL,
@@ -16,13 +16,13 @@ from jaxops._base.checks import (
     as_scalar,
     check_option,
 )
-from jaxops._base.types import Function
+from jaxops._base.elementwise import Keep
+from jaxops._base.types import Function, Input, Real
 from jaxops._heads.options import check_memory_options
 from jaxops._losses.targets import REDUCTIONS, SCALAR_OPTIONS, as_targets, check_scalars
 from jaxops._math.random import GENERATORS
 
 # Each takes the parameters of its operator, in order.
-check_softplus = functools.partial(_softplus.check, 0.0)
 check_leaky_relu = functools.partial(_leaky_relu.check, 0.0)
 check_hard_sigmoid = functools.partial(_hard_sigmoid.check, 0.0)
 
@@ -33,6 +33,10 @@ _OF_LOSSES: dict[str, Function] = {
     "pos_weight": functools.partial(as_parameter, domain=FINITE),
     "transposed": as_bool,
 }
+
+
+def check_softplus(beta: Input, threshold: Input, keep: Keep) -> list[Real]:
+    return softplus_keeping(keep).check(0.0, beta, threshold)[1:]
 
 
 def check_dropout(module: Any) -> None:

@@ -31,7 +31,9 @@ CALLERS = {
     "log_softmax": "log_softmax_forward log_softmax_backward cotangent_sum exponentials",
     "rms_norm": "measure_rows",
     "layer_norm": "weighted_sum standardized_sum",
-    "nll_loss": "class_indices",
+    "nll_loss": "class_indices before_a_sum",
+    "relu": "above_zero",
+    "hard_sigmoid": "clipped_sum",
     "cross_entropy": "rival_sum computed_once",
     "linear_cross_entropy": "add_outer_products",
     "linear_log_probs(memory)": "depth_sum",
@@ -56,6 +58,9 @@ def program_that_calls(name):
     if name == "softmax_backward":  # In float32 it has nothing to compute again.
         x = samples.drawn(samples.Sample((8, 4), "bfloat16"))
         return lambda x: jax.vjp(jaxops.softmax, x)[1](x), [x]
+    if name in ("kept_in_memory", "stays_rounded"):
+        x = samples.drawn(samples.Sample((8, 4), "bfloat16"))
+        return lambda x: jax.vjp(functools.partial(jaxops.softplus, keep="output"), x)[1](x), [x]
     if name == "two_sums":
         x = samples.drawn(samples.Sample((2, 3, 5, 4)))
         return lambda x: jax.vjp(lambda x: jaxops.group_norm(x, 2), x)[1](jax.numpy.cos(x)), [x]

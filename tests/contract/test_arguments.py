@@ -19,7 +19,7 @@ from tests.contract.rows import assert_close
 pytestmark = pytest.mark.thorough
 # These choose how, where or under what name a result is computed. Other tests watch them.
 SAME_RESULT = {
-    *("precision", "optimize", "chunk_size", "implementation", ".out_sharding", "module"),
+    *("keep", "precision", "optimize", "chunk_size", "implementation", ".out_sharding", "module"),
     *("use_fast_variance", "force_float32_reductions", "learnable", "parent", "name"),
     *(f"{name}_metadata" for name in ("kernel", "bias", "scale", "embedding", "negative_slope")),
 }

@@ -36,4 +36,5 @@ def _nan_if_invalid(result: Array, validity: Array) -> Array:
 
 
 opaque.computed_once.variant("cpu")(computed_once)
+opaque.kept_in_memory.variant("cpu")(computed_once)
 opaque.before_a_sum.variant("cpu")(in_one_loop)
