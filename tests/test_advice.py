@@ -120,6 +120,53 @@ def test_what_is_neither(f):
     assert (len(advice), str(advice)) == (0, "Nothing here would gain from an edit.")
 
 
+def in_an_mlp(activate, before=lambda x: x, after=lambda x: x):
+    def mlp(x, kernel):
+        return after(activate(before(x @ kernel + 1).astype(jnp.bfloat16))) @ kernel.T
+
+    advice = jaxops.advise(mlp, X, KERNEL)
+    return [place for place in advice if place.operator != "dropout"], str(advice)
+
+
+@pytest.mark.parametrize("name", ["relu", "leaky_relu", "hard_sigmoid"])
+def test_two_slopes_between_layers(name):
+    for after in (lambda x: x, lambda x: flax.linen.Dropout(0.5).apply({}, x, False, KEY), drop):
+        (place,), _ = in_an_mlp(getattr(jax.nn, name), after=after)
+        assert (place.operator, place.in_use, place.bytes) == (name, False, 2 * 16 * 50 * 2)
+        assert f"jaxops.nn.{name}" in place.note
+    (place,), table = in_an_mlp(getattr(jaxops.linen, name))
+    assert place.in_use
+    assert "Nothing here would gain" in table
+
+
+def drop(x):
+    return jaxops.dropout(x, KEY)
+
+
+@pytest.mark.parametrize("name", ["softplus", "elu", "celu", "selu"])
+def test_keeping_the_output_between_layers(name):
+    for home in (jax.nn, jaxops):
+        (place,), table = in_an_mlp(getattr(home, name))
+        assert (place.operator, place.in_use) == (name, home is jaxops)
+        assert 'keep="output"' in place.note
+        assert "Nothing here would gain" not in table
+    (place,), table = in_an_mlp(functools.partial(getattr(jaxops, name), keep="output"))
+    assert (place.note, "Nothing here would gain" in table) == ("In use.", True)
+
+
+@pytest.mark.parametrize(
+    ("activate", "context"),
+    [
+        (jax.nn.relu, {"before": jax.nn.standardize}),
+        (jax.nn.relu, {"after": lambda x: x * x[::-1]}),
+        (jax.nn.elu, {"after": drop}),
+        (jaxops.elu, {"before": jax.nn.standardize}),
+    ],
+)
+def test_an_activation_that_would_gain_nothing(activate, context):
+    assert in_an_mlp(activate, **context)[0] == []
+
+
 def test_each_caller_of_a_shared_trace_gets_its_own_line():
     def twice(x):
         first = jax.nn.softplus(x)

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from jaxops._advice.activations import ELEMENTWISE, PASS_KEEP, elementwise_call, elementwise_note
 from jaxops._advice.graph import Node, flattened
 from jaxops._attention.attend import attend
 from jaxops._base.settings import likely_platform, only_looking
@@ -18,13 +19,8 @@ from jaxops._base.trees import replace
 from jaxops._base.types import Function, Shape
 from jaxops._heads.engine import fused_head, outlook
 
-_STOCK_CALLS = {"softplus": "softplus", "_bernoulli": "dropout"}
-_OUR_SCOPES = {f"jaxops.{name}": name for name in _STOCK_CALLS.values()}
 _BETWEEN_EXP_AND_SUM = ("convert_element_type", "select_n", "reshape")
-_ELEMENTWISE = "Write jaxops.{}: it keeps less for the backward pass, and is faster on a CPU."
 _NOTES = {
-    "softplus": _ELEMENTWISE.format("nn.softplus"),
-    "dropout": _ELEMENTWISE.format("dropout, which draws the same mask"),
     "dot_product_attention": "Write jaxops.dot_product_attention (docs/porting.md#attention): {}.",
     "linear_cross_entropy": "Write jaxops.linear_cross_entropy for the last layer and the loss "
     "(docs/porting.md#the-loss): it needs less memory, and skips the ignored tokens.",
@@ -56,7 +52,7 @@ class Advice(tuple[Place, ...]):
             rows.append((operator, where, *figures, "yes" if in_use else "no", note))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        gains = not all(place.in_use for place in shown)
+        gains = any(not place.in_use or place.note == PASS_KEEP for place in shown)
         return "\n".join(lines if gains else [*lines, "Nothing here would gain from an edit."])
 
 
@@ -64,13 +60,7 @@ def _whole_call(step: JaxprEqn) -> tuple[str, bool] | None:
     """Returns the operator that this equation is as a whole, and whether it is ours."""
     if (function := getattr(step.params.get("call"), "function", None)) in (attend, fused_head):
         return "dot_product_attention" if function is attend else "linear_cross_entropy", True
-    if step.primitive.name == "custom_jvp_call":
-        name = _OUR_SCOPES.get(str(step.source_info.name_stack).rpartition("/")[2])
-        return (name, True) if name else None
-    if (name := _STOCK_CALLS.get(step.params.get("name", ""))) and "jaxpr" in step.params:
-        is_ours = any("jaxops." in str(s.source_info.name_stack) for s in step.params["jaxpr"].eqns)
-        return None if is_ours else (name, False)
-    return None
+    return elementwise_call(step)
 
 
 def _meets_labels(step: Node, region: list[Node], size: int) -> bool:
@@ -120,8 +110,6 @@ def _attention_note(dtype: np.dtype) -> str:
 def _in_use(node: Node, operator: str) -> tuple[Shape, int, str]:
     """Returns the shape and the item size of what stock would make, and the note."""
     step = node.path[0]
-    if operator in _STOCK_CALLS.values():
-        return node.aval.shape, 1 if operator == "dropout" else node.aval.dtype.itemsize, "In use."
     call = step.params["call"]
     arguments, options = call.tree.unflatten(atom.aval for atom in step.invars), dict(call.options)
     if operator == "linear_cross_entropy":
@@ -143,20 +131,27 @@ def _places(nodes: list[Node]) -> Iterator[Place]:
             origins.add(found[1])
         else:
             continue
-        shape, item, note = node.aval.shape, node.aval.dtype.itemsize, _NOTES[operator]
-        if in_use:
+        shape, item, note = node.aval.shape, node.aval.dtype.itemsize, _NOTES.get(operator, "")
+        if operator in ELEMENTWISE:
+            item = 1 if operator == "dropout" else item
+            note = elementwise_note(node, operator, in_use) or ""
+        elif in_use:
             shape, item, note = _in_use(node, operator) if whole else (shape, item, "In use.")
         elif operator == "dot_product_attention" and found:
             note = note.format(_attention_note(found[1].inputs[0].aval.dtype))
-        yield Place(operator, node.source, shape, node.calls, math.prod(shape) * item, in_use, note)
+        if note:
+            size = math.prod(shape) * item
+            yield Place(operator, node.source, shape, node.calls, size, in_use, note)
 
 
 def advise(f: Function, /, *args: Any, **kwargs: Any) -> Advice:
     """Traces `f(*args, **kwargs)`, and says at which of its lines jaxops would help.
 
-    It finds attention and cross-entropy however they are written, and softplus and dropout, also
-    inside `jit`, `scan`, `checkpoint`, `cond` and `shard_map`. It compiles and runs nothing, and
-    leaves the state of NNX modules as it was. It is a guide, and may miss or misname a place.
+    It finds attention and cross-entropy however they are written, and softplus and dropout. Between
+    two layers it also names an ELU or softplus that would gain by `keep="output"`, and a `relu`,
+    `leaky_relu` or `hard_sigmoid` that would keep one bit an element on a GPU. It looks inside
+    `jit`, `scan`, `checkpoint`, `cond` and `shard_map`. It compiles and runs nothing, and leaves
+    the state of NNX modules as it was. It is a guide, and may miss or misname a place.
 
     Args:
         f: A loss or a model's forward pass, in any framework.
