@@ -133,6 +133,15 @@ def test_nan_beyond_a_mapped_length_reaches_only_the_longer_items():
     assert_array_equal(gradient.ravel(), [1.5, 0.5, 0, 0])
 
 
+def test_a_key_that_all_items_have_may_be_infinite_under_a_cap():
+    def attend(length):
+        key, value = np.float32([[np.inf, 0], [1, 3]])[..., None, None]
+        options = {"key_value_seq_lengths": length, "softcap": np.log(3)}
+        return jaxops.dot_product_attention(np.ones((1, 1, 1)), key, value, **options).sum()
+
+    assert_allclose(quick_jit(jax.vmap(attend))(np.int32([1, 2])), [1, 1.5], 1e-6)
+
+
 def test_shared_logits_under_masked_and_bad_labels():
     logits, labels = np.float32([[20, 0], [np.nan, 0], [0, 0]]), np.int32([[0, -100, 1]] * 2)
 
