@@ -14,12 +14,22 @@ from pathlib import Path
 import jax
 from tqdm import tqdm
 
-from benchmarks import attention, command, fine_tuning, heads, llama, real_models, speed
+from benchmarks import (
+    attention,
+    command,
+    core_operators,
+    fine_tuning,
+    heads,
+    llama,
+    real_models,
+    speed,
+)
 from benchmarks.checks import checks, compute_capability
 from benchmarks.measuring import Contender, compiled, race
 from benchmarks.work import Work
 from catalog import peers, samples
 from catalog.operators import races
+from jaxops._base.settings import assumed_platform
 
 RESULTS = Path(__file__).with_name("devices")
 MODELLED = Path(__file__).with_name("offline") / "h100.json"
@@ -27,6 +37,7 @@ MODELLED = Path(__file__).with_name("offline") / "h100.json"
 
 def works(small, dtype):
     """The most telling first, since a slow device may not reach the last."""
+    yield from core_operators.for_a_device(small, dtype)
     rows = races("loss")[peers.CROSS_ENTROPY]
     head_shape = (256, 64, 4096) if small else (8192, 4096, 128256)
     yield fine_tuning.masked_mean(head_shape, 0.5, dtype=dtype)
@@ -84,9 +95,10 @@ def measure(work, modelled, deadline, names):
         return {}
     arguments = functools.cache(lambda: samples.drawn(work.arguments()))
 
-    def contender(function):
+    def contender(side, function):
         try:
-            found = compiled(work.program(function), *arguments())
+            with assumed_platform("cpu" if side == "bytes" else None):  # A CPU packs no bits.
+                found = compiled(work.program(function), *arguments())
             found.run()
         except Exception as error:  # A baseline may not fit, or may need cuDNN.
             return Contender(None, {"failure": _first_line(error)})
@@ -97,7 +109,7 @@ def measure(work, modelled, deadline, names):
         return facts | ({"modelled_seconds": seconds} if seconds and "seconds" in facts else {})
 
     sides = {name: work.ours[name] for name in names} | work.baselines
-    found = race({side: contender(function) for side, function in sides.items()}, rounds=5)
+    found = race({side: contender(side, function) for side, function in sides.items()}, rounds=5)
     return {
         name: {
             side: beside_model(name, side, found[name if side == "jaxops" else side])

@@ -12,13 +12,21 @@ from catalog import samples
 from catalog.samples import Sample
 
 
-def _under_both_imports(name, build, x):
-    """`build(nn)` gives a module. Its parameters get gradients, from the result's mean square."""
+def mean_square(nn, y):
+    return jnp.mean(jnp.square(y.astype(jnp.float32)))
+
+
+def _switched(name, *model):
+    return under_both_imports(f"switch {name}", *model)
+
+
+def under_both_imports(name, build, x, loss_of=mean_square):
+    """`build(nn)` gives a module. Its parameters get gradients, from `loss_of(nn, result)`."""
 
     def loss_under(nn):
         def loss(variables, x, key):
             y, _ = build(nn).apply(variables, x, rngs={"dropout": key}, mutable="batch_stats")
-            return jnp.mean(jnp.square(y.astype(jnp.float32)))
+            return loss_of(nn, y)
 
         return loss
 
@@ -28,7 +36,7 @@ def _under_both_imports(name, build, x):
     shapes = jax.eval_shape(initial, samples.abstract(x))
     variables = jax.tree.map(lambda a: Sample(a.shape, a.dtype, 0.02), shapes)
     ours, stock = loss_under(jaxops.linen), loss_under(flax.linen)
-    return Work({f"switch {name}": ours}, {"stock": stock}, [variables], [x, samples.KEY])
+    return Work({name: ours}, {"stock": stock}, [variables], [x, samples.KEY])
 
 
 def attention_module(rate, batch=2, length=4096, width=256, heads=4):
@@ -36,7 +44,7 @@ def attention_module(rate, batch=2, length=4096, width=256, heads=4):
         return nn.MultiHeadAttention(heads, dropout_rate=rate, deterministic=False)
 
     name = "attention module" + " with dropout" * bool(rate)
-    return _under_both_imports(name, build, Sample((batch, length, width)))
+    return _switched(name, build, Sample((batch, length, width)))
 
 
 def unrolled(name, blocks, batch, length, width, heads):
@@ -54,7 +62,7 @@ def unrolled(name, blocks, batch, length, width, heads):
 
         return Transformer()
 
-    return _under_both_imports(name, build, Sample((batch, length, width)))
+    return _switched(name, build, Sample((batch, length, width)))
 
 
 def embedding(ids=8192, rows=128256, width=2048):
@@ -92,7 +100,7 @@ def resnet50(batch):
 
         return ResNet()
 
-    return _under_both_imports(f"ResNet-50, batch {batch}", build, Sample((batch, 224, 224, 3)))
+    return _switched(f"ResNet-50, batch {batch}", build, Sample((batch, 224, 224, 3)))
 
 
 def resnet_blocks():
@@ -112,7 +120,7 @@ def resnet_blocks():
 
         return Blocks()
 
-    return _under_both_imports("ResNet blocks", build, Sample((128, 56, 56, 256), "bfloat16"))
+    return _switched("ResNet blocks", build, Sample((128, 56, 56, 256), "bfloat16"))
 
 
 def handwritten_attention(batch=4, length=2048, heads=16, width=128, widened=True):
@@ -161,7 +169,7 @@ def actor_and_critic(steps=10240, features=87, actions=8):
 
         return Networks()
 
-    return _under_both_imports("PPO networks", build, Sample((5, steps // 5, features)))
+    return _switched("PPO networks", build, Sample((5, steps // 5, features)))
 
 
 def for_accelerators():

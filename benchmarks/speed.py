@@ -25,11 +25,14 @@ from benchmarks import (
 from benchmarks.measuring import Contender, compiled, in_jax, in_torch, race, torch
 from benchmarks.work import Work
 from catalog import models, peers, samples
-from catalog.operators import races
+from catalog.operators import BY_NAME, races
 
 RESULTS = Path(__file__).with_name("results.json")
 LOSS_RESULTS = RESULTS.with_name("losses.json")
 SIZES = {"2^14": (16, 1024), "2^20": (1024, 1024), "10x2^20": (10240, 1024)}
+CORE = ("softplus", "leaky_relu", "hard_sigmoid", "dropout", "nll_loss")
+ACTIVATION_SHAPES = (32, 128), (128, 1024), (1000, 1001), (4096, 1024)
+LOSS_SHAPES = (128, 10), (8192, 10), (65536, 10), (256, 1000), (8192, 100)
 MODES = {"gradient": True, "forward": False}
 DTYPES = ("float32", "bfloat16")
 SETTINGS = ("XLA_FLAGS", "GLIBC_TUNABLES")
@@ -159,10 +162,20 @@ def attentions():
     yield timed(smollm.step(), 3)
 
 
+def core_sizes():
+    """The five core operators alone, from a small batch to a large one."""
+    for name, dtype in itertools.product(CORE, DTYPES):
+        op = BY_NAME[name]
+        for rows, columns in LOSS_SHAPES if name == "nll_loss" else ACTIVATION_SHAPES:
+            setting = f"alone, {rows}x{columns} {dtype}"
+            yield timed(Work.of(op.peers, [op], setting, (rows, columns), dtype), 25)
+
+
 SUITES = {
     "operators": (operators, RESULTS),
     "losses": (losses, LOSS_RESULTS),
     "attention": (attentions, RESULTS.with_name("attention.json")),
+    "sizes": (core_sizes, RESULTS.with_name("sizes.json")),
 }
 
 

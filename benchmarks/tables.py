@@ -6,7 +6,7 @@ from benchmarks.command import seconds
 from benchmarks.device import failures
 from tools import pages
 
-BASELINE_TITLES = {"stock": "as written", "tuned": "tuned"}
+BASELINE_TITLES = {"stock": "as written", "tuned": "tuned", "bytes": "bytes"}
 
 
 def named(pattern, run):
@@ -36,7 +36,7 @@ def mebibytes(kind="temporary_bytes"):
 
 def title(name):
     """The operator in code type, and the sizes readable."""
-    name = re.sub(r"^(step|model|switch|attention|call|example|tuning,) ", "", name)
+    name = re.sub(r"^(step|model|switch|attention|call|example|core|tuning,) ", "", name)
     name = re.sub(
         r"^(\w+_\w+|softmax)(?:\((\w+)\))?", lambda m: f"`{m[1]}`{f', {m[2]},' * bool(m[2])}", name
     )

@@ -11,7 +11,16 @@ from pathlib import Path
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from benchmarks import attention, command, fine_tuning, heads, linen_models, llama, real_models
+from benchmarks import (
+    attention,
+    command,
+    core_operators,
+    fine_tuning,
+    heads,
+    linen_models,
+    llama,
+    real_models,
+)
 from benchmarks.offline.targets import TARGETS
 from benchmarks.work import Work
 from catalog import peers, samples
@@ -47,6 +56,7 @@ def works():
     yield from llama.steps()
     yield from real_models.for_accelerators()
     yield from linen_models.for_accelerators()
+    yield from core_operators.for_accelerators()
 
 
 def compile_for(target, work, function):

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from benchmarks import attention, heads, llama
+from benchmarks import attention, core_operators, heads, llama
 from benchmarks.offline.__main__ import compile_for
 from benchmarks.offline.targets import TARGETS
 from benchmarks.work import Work
 from catalog import peers
 from catalog.operators import BY_NAME
+from catalog.samples import Sample
 
 SHAPE = TOKENS, HIDDEN, WORDS = 8192, 512, 32768
 
@@ -144,3 +145,22 @@ def test_cudnn_compiles_however_the_mesh_divides_the_heads(target, sizes, batch,
     work = attention.on_cudnn((batch, 256, heads, 48), key_heads, "causal", implementation="cudnn")
     work = work._replace(ours={"": split(*work.ours.values())}, mesh=sizes)
     assert len(kernels_of(target, work)[0]) == 2
+
+
+@pytest.mark.parametrize("operator", ["relu", "hard_sigmoid", "softplus(keep=output)"])
+def test_an_mlp_keeps_one_wide_array_a_block(target, operator):
+    if target is not TARGETS["h100"]:
+        pytest.skip("only a GPU packs bits")
+    program, ours, stock = against_stock(target, core_operators.work(operator, "an MLP"), "core")
+    assert ours["temporary_bytes"] <= 0.66 * stock["temporary_bytes"]
+    results = [{r.dtype for r in step.results} for step, *_ in program.executed() if step.is_fusion]
+    packing = [dtypes for dtypes in results if "u8" in dtypes]
+    assert packing == [{"u8", "bf16"}] * 4 * ("keep" not in operator)  # One kernel with the value.
+
+
+@pytest.mark.parametrize("axes", [("d", "m"), (None, ("d", "m"))], ids=str)
+@pytest.mark.parametrize("width", [2048, 100])
+def test_bits_need_no_collective(target, axes, width):
+    op, x = BY_NAME["leaky_relu"], Sample((1004, width), "bfloat16", axes=axes)
+    work = Work({}, op.peers.baselines, [x], [], mesh={"d": 2, "m": 2})
+    assert compile_for(target, work, op.ours)[1]["collective_bytes"] == 0
