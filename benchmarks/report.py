@@ -5,7 +5,7 @@ import statistics
 
 from matplotlib.figure import Figure
 
-from benchmarks import device, speed
+from benchmarks import core_operators, device, speed
 from benchmarks.offline.targets import TARGETS
 from benchmarks.tables import (
     comparison,
@@ -36,7 +36,8 @@ LARGE_HEAD = "8192x4096x128256 bfloat16"
 
 
 def machine():
-    about, *others = (data["machine"] for data in DATA.values())
+    # The table of sizes names its own machine.
+    about, *others = (data["machine"] for name, data in DATA.items() if name != "sizes")
     if any(other != about for other in others):
         raise SystemExit("The data files are from different machines. Run every suite on one.")
     versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
@@ -118,25 +119,66 @@ def skipping():
     return pages.table(header, map(line, ("mean", "log-probabilities")))
 
 
+def _memory_share(found):
+    return found["jaxops"]["temporary_bytes"] / found["stock"]["temporary_bytes"]
+
+
+def _in_context(operator, context):
+    return MODELLED["H100"][f"core {operator} in {context}"]
+
+
+def contexts():
+    def line(context):
+        results = (_in_context(operator, context) for operator in core_operators.OPERATORS)
+        return [context, *(f"{times(speedup(r))} ({_memory_share(r):.2f})" for r in results)]
+
+    names = (name.replace("(keep=output)", ' keep="output"') for name in core_operators.OPERATORS)
+    header = ["One H100, modelled", *(f"`{name}`" for name in names)]
+    return pages.table(header, map(line, core_operators.CONTEXTS))
+
+
+def sizes():
+    about, run = DATA["sizes"]["machine"], DATA["sizes"]["results"]
+
+    def line(name):
+        def at(dtype):
+            found = {n.split()[2]: run[n] for n in named(f"^{name} .* {dtype}$", run)}
+            return ", ".join(f"{times(speedup(r))} at {title(size)}" for size, r in found.items())
+
+        return [f"`{name}`", *map(at, speed.DTYPES)]
+
+    header = [f"{about['cores']} cores of an {about['processor']}", *speed.DTYPES]
+    return pages.table(header, map(line, speed.CORE))
+
+
 def core():
     def line(name, in_float32, in_bfloat16):
         both = FOUND[f"{name} {in_float32}"], FOUND[f"{name} {in_bfloat16}"]
         saved = (mebibytes("saved_bytes")(both[0][side]) for side in ("jaxops", "stock"))
-        return [f"`{name}`", *(times(speedup(found)) for found in both), *saved]
+        in_mlp = _in_context(name, "an MLP")
+        memory = f"{_memory_share(in_mlp):.2f}"
+        if name == "softplus":
+            share = _memory_share(_in_context("softplus(keep=output)", "an MLP"))
+            memory += f', or {share:.2f} with `keep="output"`'
+        on_cpu = *(times(speedup(found)) for found in both), ", ".join(saved)
+        return [f"`{name}`", *on_cpu, times(speedup(in_mlp)), memory]
 
     names = ("softplus", "leaky_relu", "hard_sigmoid", "dropout")
     rows = [line(name, MAIN, "2^20 bfloat16 gradient") for name in names]
     rows.append(line("nll_loss", "512x32768 float32", "512x32768 bfloat16"))
-    header = ["Speed in float32", "In bfloat16", "MiB kept for the backward pass", "By stock"]
-    return pages.table(["Measured on a CPU", *header], rows)
+    header = [
+        "CPU: speed in float32",
+        "CPU: speed in bfloat16",
+        "CPU: MiB of residuals, ours and stock's",
+    ]
+    return pages.table(["Operator", *header, "H100: speed, modelled", "H100: memory"], rows)
 
 
 def _ports(run):
     """Each real model's speed and share of the memory, with one import and ported."""
 
     def figures(found):
-        ours, stock = (found[side]["temporary_bytes"] for side in ("jaxops", "stock"))
-        return [speedup(found), ours / stock]
+        return [speedup(found), _memory_share(found)]
 
     imports = {title(n).removesuffix(", one import"): run[n] for n in named("one import$", run)}
     return {
@@ -166,7 +208,9 @@ def headlines():
 
 
 def plot():
-    ratios = {name: speedup(FOUND[f"{name} {MAIN}"]) for name in LABELS}
+    ratios = {
+        name: speedup(FOUND[f"{name} {MAIN}"]) for name in LABELS if f"{name} {MAIN}" in FOUND
+    }
     names = sorted(ratios, key=ratios.get, reverse=True)
     figure = Figure((10, 4.4), layout="constrained")
     panel = figure.subplots()
@@ -181,8 +225,8 @@ def plot():
 
 
 if __name__ == "__main__":
-    on_accelerators = devices, modelled_steps, modelled_meshes, modelled_attention
-    on_cpus = real_models, machine, models, losses, skipping, attention
+    on_accelerators = devices, contexts, modelled_steps, modelled_meshes, modelled_attention
+    on_cpus = real_models, machine, sizes, models, losses, skipping, attention
     for section in (*on_accelerators, *on_cpus):
         pages.fill(pages.DOCS / "performance.md", section.__name__, section())
     for section in (core, headlines):
