@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from catalog import samples
-from catalog.residuals import saved_bytes
+from jaxops._testing.residuals import saved_bytes
 
 try:
     import torch

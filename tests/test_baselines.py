@@ -7,7 +7,7 @@ from benchmarks import llama
 from benchmarks.work import Work
 from catalog import samples
 from catalog.operators import races
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import assert_close, case
 
 WORKS = {

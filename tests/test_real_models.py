@@ -6,7 +6,7 @@ import pytest
 import jaxops
 from benchmarks import real_models
 from catalog import samples
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import assert_close
 
 every_model = pytest.mark.parametrize("model", real_models.MODELS, ids=lambda m: m.__name__)

@@ -13,7 +13,7 @@ from benchmarks.offline.hlo import Program
 from catalog import peers, samples
 from catalog.activations import ACTIVATIONS
 from catalog.operators import BY_NAME
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.results import results_of
 from tests.contract.rows import assert_close, case
 from tests.platforms import VARIANTS, cpu_only, cpu_variants

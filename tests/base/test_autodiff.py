@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from catalog.residuals import saved_bytes
 from jaxops._base.autodiff import apply_rule
+from jaxops._testing.residuals import saved_bytes
 
 X = np.float32([1, 2, 3])
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from jaxops._base.chunks import Grouping, walk_chunks
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 
 
 @settings(max_examples=12)

@@ -15,8 +15,8 @@ import jaxops
 PACKAGE = Path(jaxops.__file__).parent
 OPERATORS = {"_activations", "_dropout", "_stochastic", "_losses", "_norms", "_embedding"}
 LAYERS = [
-    {"__init__", "nnx", "linen", "demo"},
-    {"_backends"},
+    {"__init__", "nnx", "linen", "demo", "testing"},
+    {"_backends", "_testing"},
     {"_flax", "_advice"},
     {"nn"},
     {"_attention"},  # Its argument `implementation` names a platform's library.

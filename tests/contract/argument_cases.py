@@ -22,7 +22,7 @@ import jaxops.nnx
 from catalog import attention, definitions
 from catalog.activations import ACTIVATIONS, BY_LABEL, NUMPY
 from catalog.operators import KEY, LABELS, X
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 
 f32, _rng = np.float32, np.random.default_rng(5)
 

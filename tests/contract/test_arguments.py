@@ -10,7 +10,7 @@ import jaxops.linen
 import jaxops.nnx
 from catalog.definitions import is_float
 from catalog.probe import Probe, S, T
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract import rows
 from tests.contract.argument_cases import FUNCTIONS, MODULES, STAND_INS, parameters_of
 from tests.contract.results import varied

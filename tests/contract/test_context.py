@@ -14,7 +14,7 @@ from catalog.definitions import is_float
 from catalog.operators import BATCH, OPERATORS
 from catalog.probe import Probe, S, T
 from catalog.ulps import x64
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.meshes import mesh_of, placed, specs_of
 from tests.contract.results import results_of
 from tests.contract.rows import ONE_PER_MECHANISM, assert_close, each, every_operator_on_request

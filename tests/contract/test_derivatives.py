@@ -8,7 +8,7 @@ from jax.test_util import check_grads
 import jaxops
 from catalog.operators import OPERATORS
 from catalog.probe import ORIGIN, Probe, S, T, differentiate
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import assert_close, every_operator_on_request
 
 

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from catalog import samples
 from catalog.operators import OPERATORS
 from catalog.ulps import x64
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 
 # These peers compute another function, or draw other numbers.
 ROWS = [

@@ -10,7 +10,7 @@ import jaxops.nnx
 from catalog import attention
 from catalog.operators import OPERATORS, uniform
 from catalog.probe import ORIGIN, Probe, T
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import assert_close, each
 
 QUERY = uniform(-1, 1, 2, 3, 2, 4)

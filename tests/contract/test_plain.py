@@ -16,7 +16,7 @@ import jaxops.linen
 import jaxops.nnx
 from catalog.activations import ACTIVATIONS
 from catalog.operators import KEY, LABELS, OPERATORS, X
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.results import results_of
 from tests.contract.rows import ONE_PER_MECHANISM, assert_close, each
 

@@ -12,7 +12,7 @@ from jax import lax
 
 import jaxops
 from catalog.operators import KEY, LABELS, X, uniform
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import assert_close
 
 WEIGHTS = uniform(-1, 1, 2, 4, 4)

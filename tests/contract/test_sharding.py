@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from catalog.operators import BATCH, WIDTH
 from catalog.probe import Probe, S, T
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.meshes import MOVES_DATA, largest_result, mesh_of, placed, specs_of
 from tests.contract.results import results_of
 from tests.contract.rows import assert_close, every_operator_on_request

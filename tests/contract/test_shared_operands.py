@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxops
 import jaxops.linen
 from catalog.probe import Probe, S, T
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.results import varied
 from tests.contract.rows import assert_close, every_operator_on_request
 from tests.platforms import cpu_only, one_device

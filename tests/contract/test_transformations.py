@@ -10,7 +10,7 @@ from catalog.definitions import is_float, widen
 from catalog.operators import BATCH, OPERATORS
 from catalog.probe import Probe, S, T
 from catalog.ulps import x64
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.results import results_of, varied
 from tests.contract.rows import assert_close, each, every_operator_on_request
 

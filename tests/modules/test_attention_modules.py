@@ -13,7 +13,7 @@ import pytest
 import jaxops.linen
 import jaxops.nnx
 from jaxops._base.settings import assumed_platform
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import assert_close, case
 from tests.platforms import variants_of
 

@@ -14,8 +14,8 @@ import pytest
 
 import jaxops.linen
 import jaxops.nnx
-from catalog.residuals import saved_bytes
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
+from jaxops._testing.residuals import saved_bytes
 from tests.contract import rows
 from tests.contract.rows import assert_close
 

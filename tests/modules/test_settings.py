@@ -7,7 +7,7 @@ from flax import nnx
 
 import jaxops.linen
 import jaxops.nnx
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.modules.inputs import X
 
 pytestmark = pytest.mark.thorough

@@ -14,8 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxops.linen
 import jaxops.nnx
 from catalog import definitions, models, samples
-from catalog.residuals import saved_bytes
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
+from jaxops._testing.residuals import saved_bytes
 from tests.contract.rows import case
 from tests.modules.inputs import LABELS, X
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 from catalog import attention as definition
 from catalog.ulps import x64
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 
 FLOATS = ("query", "key", "value", "bias", "scale", "softcap", "sinks")
 

@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxops
 from catalog import attention as definition
-from catalog.residuals import saved_bytes
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
+from jaxops._testing.residuals import saved_bytes
 from tests.contract.rows import case
 from tests.operators.attention_reference import FLOATS, errors, in_float64, normal, with_gradients
 from tests.platforms import VARIANTS, cpu_only, cpu_variants, one_device, running_like, variants_of

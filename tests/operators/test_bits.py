@@ -19,10 +19,10 @@ import jaxops.linen
 import jaxops.nnx
 from benchmarks.offline.hlo import COLLECTIVES
 from catalog.activations import ACTIVATIONS
-from catalog.residuals import saved_bytes
 from catalog.ulps import every_number, value_and_slope
 from jaxops._base.settings import assumed_platform
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
+from jaxops._testing.residuals import saved_bytes
 from tests.contract.meshes import mesh_of
 from tests.contract.rows import case
 from tests.platforms import one_device, variants_of

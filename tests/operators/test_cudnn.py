@@ -19,7 +19,7 @@ import jaxops
 import jaxops.linen
 from jaxops._attention.cudnn import check, choice, passes
 from jaxops._base.settings import assumed_platform
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import case
 from tests.operators.attention_reference import FLOATS, errors, in_float64, normal, with_gradients
 from tests.operators.cudnn_double import double

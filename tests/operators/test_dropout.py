@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxops
 from catalog import definitions
 from catalog.ulps import x64
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 
 KEY = np.uint32([3, 5])
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import jaxops
 import jaxops.linen
 import jaxops.nnx
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import case
 
 BFLOAT16 = jnp.bfloat16

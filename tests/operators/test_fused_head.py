@@ -10,7 +10,7 @@ from scipy import special
 import jaxops
 from benchmarks import heads
 from benchmarks.measuring import in_jax
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.platforms import cpu_only, one_device
 
 

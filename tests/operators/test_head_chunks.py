@@ -10,7 +10,7 @@ import pytest
 
 import jaxops
 from catalog import definitions
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import assert_close, case
 from tests.platforms import one_device, running_like
 

@@ -9,7 +9,7 @@ from jax import lax
 
 import jaxops
 from catalog import peers
-from catalog.residuals import saved_bytes
+from jaxops._testing.residuals import saved_bytes
 from tests.operators.head_shapes import array, head_arrays, temporary_bytes
 from tests.platforms import cpu_only, variants_of
 

@@ -12,7 +12,7 @@ import jaxops
 import jaxops.nnx
 from catalog import definitions
 from catalog.ulps import x64
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import case
 from tests.operators.head_cases import PLANS
 

@@ -9,7 +9,7 @@ import pytest
 import jaxops
 from catalog import definitions
 from catalog.probe import Probe, S, T
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import assert_close, case
 from tests.operators.head_cases import HIDDEN, PLANS, TOKENS, WORDS, with_every_option
 from tests.operators.head_shapes import array, head_arrays, temporary_bytes

@@ -11,7 +11,7 @@ import pytest
 import jaxops
 from catalog import definitions
 from jaxops._losses import label_pivot
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import case
 from tests.platforms import one_device, running_like
 

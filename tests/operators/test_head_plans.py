@@ -17,7 +17,7 @@ from catalog import definitions, peers
 from catalog.operators import OPERATORS
 from catalog.probe import Probe, S, T
 from catalog.ulps import x64
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.meshes import MOVES_DATA, largest_result
 from tests.contract.results import results_of
 from tests.contract.rows import assert_close, case, each

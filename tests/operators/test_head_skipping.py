@@ -19,7 +19,7 @@ from catalog import definitions
 from catalog.probe import ORIGIN, Probe, S, T, differentiate
 from jaxops._heads.objective import Objective, Summary
 from jaxops._losses.on_heads import head_loss
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.results import results_of
 from tests.contract.rows import assert_close, case
 from tests.operators.head_cases import HEADS, with_every_option

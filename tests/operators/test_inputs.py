@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 import jaxops
 from catalog.operators import OPERATORS
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import each
 
 X = np.float32([[0.2, 0.3, 0.5], [0.1, 0.1, 0.8]])

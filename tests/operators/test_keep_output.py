@@ -13,9 +13,9 @@ import jaxops
 import jaxops.linen
 import jaxops.nnx
 from catalog.activations import BY_LABEL, NUMPY
-from catalog.residuals import saved_bytes
 from catalog.ulps import every_number, exact, sweep, ulps, value_and_slope
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
+from jaxops._testing.residuals import saved_bytes
 from tests.contract.rows import case
 
 NAMES = ("softplus", "elu", "celu", "selu")

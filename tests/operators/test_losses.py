@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxops
 from catalog import definitions
 from catalog.probe import Probe, S, T
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import case
 
 LABELLED = ["nll_loss", "cross_entropy", "linear_cross_entropy"]

@@ -6,7 +6,7 @@ import pytest
 
 import jaxops
 from catalog import definitions
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import assert_close, case
 
 P = np.float32([[0.5, 0.3, 0.2], [0.1, 0.8, 0.1], [0.6, 0.3, 0.1], [0.2, 0.2, 0.6]])

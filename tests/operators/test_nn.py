@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import jaxops
 from jaxops import nn
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import assert_close
 
 NAMES = [name for name in dir(jax.nn) if not name.startswith("_")]

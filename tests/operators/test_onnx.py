@@ -12,7 +12,7 @@ from onnx.backend.test.case import node as onnx_cases
 
 import jaxops
 from catalog.ulps import x64
-from tests.compiling import quick_jit
+from jaxops._testing.compiling import quick_jit
 from tests.contract import rows
 
 

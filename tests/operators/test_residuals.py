@@ -6,7 +6,7 @@ import pytest
 
 import jaxops
 from catalog.activations import ACTIVATIONS
-from catalog.residuals import saved_bytes
+from jaxops._testing.residuals import saved_bytes
 from tests.operators.head_shapes import array, temporary_bytes
 from tests.platforms import cpu_only
 

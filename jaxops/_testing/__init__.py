@@ -1,0 +1,1 @@
+"""The checker behind `jaxops.testing`."""
