@@ -31,6 +31,7 @@ from jaxops._activations.smooth import (
 from jaxops._activations.softmax import log_softmax, softmax
 from jaxops._advice.advise import advise
 from jaxops._attention.function import dot_product_attention
+from jaxops._base.custom_vjp import custom_vjp
 from jaxops._base.settings import USES_VARIANTS as _USES_VARIANTS
 from jaxops._base.settings import plain
 from jaxops._dropout import dropout
@@ -62,6 +63,7 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "celu",
     "cross_entropy",
+    "custom_vjp",
     "distillation_loss",
     "dot_product_attention",
     "dropout",

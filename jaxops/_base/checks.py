@@ -38,6 +38,12 @@ def is_floating(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
+@functools.cache
+def is_inexact(dtype: DTypeLike) -> bool:
+    """Tells whether arrays of this dtype have derivatives: floats and complex numbers."""
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
 def as_array(name: str, value: Any) -> Any:
     """Returns something with a shape and a dtype that `jit` accepts. Host data stays there."""
     if isinstance(value, Array | np.ndarray | np.generic):
@@ -84,7 +90,7 @@ def as_parameter(name: str, value: Any, domain: Domain) -> Any:
             return float(value)
         raise ValueError(f"`{name}` must be {domain.description}, got {value}.")
     value = as_real(name, value)
-    if (known := concrete(value)) is not None:
+    if domain is not ANYTHING and (known := concrete(value)) is not None:
         known = known.astype(np.float64)
         if (outside := known[~domain.contains(known)]).size:
             raise ValueError(f"`{name}` must be {domain.description}, got {outside[0]}.")
@@ -182,10 +188,13 @@ def as_axes(name: str, axis: int | Sequence[int], ndim: int) -> Axes:
     return axes
 
 
-def check_broadcasts_to(name: str, value: object, shape: Shape, target: str) -> None:
-    given = shape_of(value)
+def broadcasts_to(given: Shape, shape: Shape) -> bool:
     pairs = zip(reversed(given), reversed(shape), strict=False)
-    if len(given) > len(shape) or any(size != 1 and size != full for size, full in pairs):
+    return len(given) <= len(shape) and all(size == 1 or size == full for size, full in pairs)
+
+
+def check_broadcasts_to(name: str, value: object, shape: Shape, target: str) -> None:
+    if not broadcasts_to(given := shape_of(value), shape):
         raise ValueError(
             f"`{name}` has shape {given}, which does not broadcast to {shape}, the shape of "
             f"{target}. Each of its axes, counted from the last, must match or be 1."

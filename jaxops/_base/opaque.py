@@ -51,16 +51,19 @@ def transposed(linear: Function, types: Sequence[Aval]) -> Function:
     return jax.vjp(linear, *(ad.instantiate_zeros(ad.Zero(aval)) for aval in types))[1]
 
 
-def call_primitive(
-    name: str, evaluate: Callable[..., Sequence[Array]], batch: Function
-) -> Primitive:
+def mapped_like(axis: Any, f: Function, in_axes: Tree, out_axes: Tree = 0) -> Function:
+    """Maps `f` as the `vmap` does whose `axis` a batching rule was given, with its name too."""
+    name = None if type(axis.name) is object else axis.name  # A bare object stands for no name.
+    return jax.vmap(f, in_axes, out_axes, name, axis.size, axis.spmd_name)
+
+
+def call_primitive(name: str, evaluate: Callable[..., Sequence[Array]]) -> Primitive:
     """Makes a primitive that stands for `evaluate`, and that partial evaluation cannot split."""
     # A tool that lacks the primitive prints its name, which is all that we can tell its user.
     primitive = Primitive(f"jaxops_{name}(see jaxops.plain)")
     primitive.multiple_results = True
-    primitive.def_impl(lambda *xs, **kw: always_jit()(functools.partial(evaluate, **kw))(*xs))
+    primitive.def_impl(evaluate)
     mlir.register_lowering(primitive, mlir.lower_fun(evaluate, multiple_results=True))
-    compat.register_batcher(primitive, batch)
     compat.lowers_its_own_jaxpr(primitive)
     return primitive
 
@@ -213,7 +216,9 @@ def _batch(
 
 
 # On its own, as under `disable_jit`, it runs the plain form, which is right on any device.
-_opaque_p = call_primitive("opaque", _evaluate, _batch)
+_opaque_p = call_primitive("opaque", _evaluate)
+_opaque_p.def_impl(lambda *xs, **kw: always_jit()(functools.partial(_evaluate, **kw))(*xs))
+compat.register_batcher(_opaque_p, _batch)
 _opaque_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
 ad.primitive_jvps[_opaque_p] = lambda *args, call, **_: call.function.jvp(call, *args)
 ad.primitive_transposes[_opaque_p] = _transpose

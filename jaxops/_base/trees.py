@@ -1,8 +1,10 @@
 """Small helpers for pytrees and lists of their leaves."""
 
 import functools
+import gc
 import operator
 from collections.abc import Iterable, Sequence
+from types import FunctionType
 from typing import Any, TypeVar
 
 import jax
@@ -48,3 +50,24 @@ def all_present(*conditions: Tree) -> Tree:
 def _combined(operation: Function, parts: Iterable[Tree]) -> Tree:
     present = [part for part in parts if part is not None]
     return functools.reduce(operation, present) if present else None
+
+
+def closes_over_tracer(tree: Tree, seen: set[int] | None = None) -> bool:
+    """Tells whether a pytree holds a traced value, also in the closures of its functions."""
+    seen = set() if seen is None else seen
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.core.Tracer):
+            return True
+        if callable(leaf) and id(leaf) not in seen:
+            seen.add(id(leaf))
+            if closes_over_tracer(_held_by(leaf), seen):
+                return True
+    return False
+
+
+def _held_by(f: Function) -> Tree:
+    if isinstance(f, functools.partial):
+        return f.func, f.args, f.keywords
+    if not isinstance(f, FunctionType):
+        return getattr(f, "__self__", None), getattr(f, "__wrapped__", None)
+    return f.__defaults__, [gc.get_referents(cell) for cell in f.__closure__ or ()]
