@@ -1,6 +1,7 @@
 """Fast, memory-lean and accurate neural-network operators for JAX, with hand-derived gradients.
 
 The Flax modules are in `jaxops.nnx` and `jaxops.linen`; `jaxops.nn` stands in for `jax.nn`.
+`jaxops.testing` checks operators.
 """
 
 import importlib as _importlib
@@ -32,6 +33,8 @@ from jaxops._activations.softmax import log_softmax, softmax
 from jaxops._advice.advise import advise
 from jaxops._attention.function import dot_product_attention
 from jaxops._base.custom_vjp import custom_vjp
+from jaxops._base.declarations import Step
+from jaxops._base.elementwise import elementwise
 from jaxops._base.settings import USES_VARIANTS as _USES_VARIANTS
 from jaxops._base.settings import plain
 from jaxops._dropout import dropout
@@ -57,6 +60,7 @@ swish = silu
 hard_silu = hard_swish
 
 __all__ = [
+    "Step",
     "TokenStats",
     "advise",
     "alpha_dropout",
@@ -67,6 +71,7 @@ __all__ = [
     "distillation_loss",
     "dot_product_attention",
     "dropout",
+    "elementwise",
     "elu",
     "embed",
     "geglu",

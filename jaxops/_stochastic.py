@@ -10,9 +10,10 @@ from jax import Array
 
 from jaxops._activations.rectifiers import SELU_ALPHA, SELU_GAMMA, _leaky_relu
 from jaxops._base.arrays import cast, with_rank, working_dtype
-from jaxops._base.checks import ANYTHING, FINITE, as_key, concrete, nan_unless
+from jaxops._base.checks import FINITE, as_key, concrete, nan_unless
 from jaxops._base.compiling import always_jit, operator_scope
-from jaxops._base.elementwise import Declared, elementwise
+from jaxops._base.declarations import Declared
+from jaxops._base.elementwise import elementwise
 from jaxops._base.sharding import explicit_sharding
 from jaxops._base.types import Input, Real
 from jaxops._dropout import DropoutKeywords, scale_or_drop
@@ -83,7 +84,7 @@ def alpha_dropout(
     return under_mask(_alpha_dropout, x, mask, return_mask)
 
 
-@elementwise(lower=FINITE, upper=FINITE, deterministic=ANYTHING, key=ANYTHING)
+@elementwise(lower=FINITE, upper=FINITE)
 def _rrelu(x: Array, lower: Array, upper: Array, deterministic: Array, key: Array) -> Declared:
     draw = uniform(key, x.shape, jnp.result_type(float), explicit_sharding(x, range(x.ndim)))
     share = jnp.where(deterministic, 0.5, cast(draw, x.dtype))

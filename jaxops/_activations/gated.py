@@ -6,7 +6,8 @@ from jax import Array
 from jaxops._activations.smooth import _gelu, choose_gelu
 from jaxops._base.checks import FINITE, as_axis, as_real, shape_of
 from jaxops._base.compiling import always_jit, operator_scope
-from jaxops._base.elementwise import Declared, elementwise
+from jaxops._base.declarations import Declared
+from jaxops._base.elementwise import elementwise_with_options
 from jaxops._base.types import Input
 from jaxops._math import gelus
 from jaxops._math.logistic import Logistic, Swish, logistic_gate, swish_gate
@@ -16,7 +17,7 @@ def _gated(up: Array, value: Array, slope: Array, *others: Array) -> Declared:
     return value * up, (slope * up, value, *(partial * up for partial in others))
 
 
-@elementwise()
+@elementwise_with_options(inputs=2)
 def _sigmoid_gate(gate: Array, up: Array) -> Declared:
     return _gated(up, *logistic_gate(Logistic.of(gate)))
 
@@ -58,7 +59,7 @@ def glu(x: Input, axis: int = -1) -> Array:
     return _glu(x, axis)
 
 
-@elementwise(alpha=FINITE)
+@elementwise_with_options(inputs=2, alpha=FINITE)
 def _swiglu(gate: Array, up: Array, alpha: Array) -> Declared:
     swish = Swish.linear(gate, alpha)
     return _gated(up, *swish_gate(swish), swish.sharpening)
@@ -90,13 +91,13 @@ def swiglu(gate: Input, up: Input, *, alpha: Input = 1.0) -> Array:
     return _swiglu(gate, up, alpha)
 
 
-@elementwise()
+@elementwise_with_options(inputs=2)
 def _geglu(gate: Array, up: Array) -> Declared:
     value, (slope,) = _gelu.declaration(gate)
     return _gated(up, value, slope)
 
 
-@elementwise(name="geglu")
+@elementwise_with_options(name="geglu", inputs=2)
 def _tanh_geglu(gate: Array, up: Array) -> Declared:
     return _gated(up, *swish_gate(gelus.tanh_gelu(gate)))
 

@@ -8,7 +8,8 @@ from jax import Array
 
 from jaxops._base.arrays import at_least, at_most
 from jaxops._base.checks import FINITE, NONNEGATIVE, NUMBER
-from jaxops._base.elementwise import Declared, Step, defaults_compiled_in, elementwise
+from jaxops._base.declarations import Declared, Step
+from jaxops._base.elementwise import defaults_compiled_in, elementwise
 from jaxops._base.types import Input
 from jaxops._math.products import zero_absorbs_inf
 from jaxops._math.special import clipped_sum
@@ -48,7 +49,7 @@ def hard_sigmoid(x: Input, alpha: Input = 0.2, beta: Input = 0.5) -> Array:
     return _hard_sigmoid(x, alpha, beta)
 
 
-@elementwise()
+@elementwise
 def _hard_swish(x: Array) -> Declared:
     left, right = x <= -3, x >= 3
     kept = jnp.where(left, 0, x)

@@ -7,10 +7,9 @@ from jax import Array
 
 from jaxops._base.arrays import at_least, at_most, polynomial
 from jaxops._base.checks import FINITE, NONZERO, NUMBER, POSITIVE, as_parameter
+from jaxops._base.declarations import Declared, Step
 from jaxops._base.elementwise import (
-    Declared,
     Keep,
-    Step,
     defaults_compiled_in,
     elementwise,
     keeping,
@@ -75,7 +74,7 @@ def leaky_relu(
     return _leaky_relu(x, alpha)
 
 
-@elementwise()
+@elementwise
 def _relu(x: Array) -> Declared:
     return jnp.where(x <= 0, 0, x), (Step(above_zero(x), 1),)
 
@@ -100,7 +99,7 @@ def relu(x: Input) -> Array:
     return _relu(x)
 
 
-@elementwise()
+@elementwise
 def _relu6(x: Array) -> Declared:
     return jnp.where(x <= 0, 0, jnp.where(x >= 6, 6, x)), (Step(above_zero(x) & (x < 6), 1),)
 

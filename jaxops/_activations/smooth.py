@@ -5,12 +5,13 @@ from jax import Array
 
 from jaxops._base.arrays import at_least, at_most
 from jaxops._base.checks import FINITE, NONZERO, NUMBER, Domain, as_bool
+from jaxops._base.declarations import Declared
 from jaxops._base.elementwise import (
-    Declared,
     Elementwise,
     Keep,
     defaults_compiled_in,
     elementwise,
+    elementwise_with_options,
     keeping,
 )
 from jaxops._base.types import Input
@@ -87,7 +88,7 @@ def softplus(
     return softplus_keeping(keep)(x, beta, threshold)
 
 
-@elementwise()
+@elementwise
 def _sigmoid(x: Array) -> Declared:
     logistic = Logistic.of(x)
     return logistic.value, (logistic.slope,)
@@ -110,7 +111,7 @@ def sigmoid(x: Input) -> Array:
     return _sigmoid(x)
 
 
-@elementwise()
+@elementwise
 def _log_sigmoid(x: Array) -> Declared:
     logistic = Logistic.of(x)
     value = jnp.where(logistic.right, 0, x) - log1p_unit_interval(logistic.e)
@@ -134,7 +135,7 @@ def log_sigmoid(x: Input) -> Array:
     return _log_sigmoid(x)
 
 
-@elementwise()
+@elementwise
 def _tanh(x: Array) -> Declared:
     return accurate_tanh(x), (tanh_slope(x),)
 
@@ -188,12 +189,12 @@ def silu(x: Input, *, alpha: Input = 1.0) -> Array:
     return _silu(x, alpha)
 
 
-@elementwise()
+@elementwise
 def _gelu(x: Array) -> Declared:
     return gelus.gelu(x), (gelus.gelu_slope(x),)
 
 
-@elementwise(name="gelu")
+@elementwise_with_options(name="gelu")
 def _tanh_gelu(x: Array) -> Declared:
     swish = gelus.tanh_gelu(x)
     return swish.value, (swish.slope,)
@@ -229,7 +230,7 @@ def gelu(x: Input, approximate: bool = True) -> Array:
     return choose_gelu(approximate, _tanh_gelu, _gelu)(x)
 
 
-@elementwise()
+@elementwise
 def _mish(x: Array) -> Declared:
     # With exp(x) = a / b, tanh(softplus(x)) = top / (top + gap).
     e = exp_minus_abs(x)
@@ -264,7 +265,7 @@ def mish(x: Input) -> Array:
     return _mish(x)
 
 
-@elementwise()
+@elementwise
 def _soft_sign(x: Array) -> Declared:
     bounded = at_least(at_most(x, 1e18), -1e18)  # Beyond, the value rounds to 1 or -1.
     reciprocal = 1 / (1 + jnp.abs(x))
@@ -288,7 +289,7 @@ def soft_sign(x: Input) -> Array:
     return _soft_sign(x)
 
 
-@elementwise()
+@elementwise
 def _tanh_shrink(x: Array) -> Declared:
     return x_minus_tanh(x), (jnp.square(accurate_tanh(x)),)
 

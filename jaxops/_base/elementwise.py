@@ -6,20 +6,26 @@ and the gradient rule. The backward pass keeps the arguments and evaluates the d
 the compiler removes whatever a pass does not use.
 """
 
+import collections
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, ParamSpec
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, Literal, ParamSpec, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from jaxops._base.arrays import cast, keep_weak, with_rank, working_dtype
-from jaxops._base.autodiff import apply_rule
+from jaxops._base.autodiff import apply_rule, live_tangents
 from jaxops._base.bits import Bits, packs_bits
 from jaxops._base.checks import (
+    ANYTHING,
     Domain,
     as_parameter,
     as_real,
@@ -29,24 +35,28 @@ from jaxops._base.checks import (
     shape_of,
 )
 from jaxops._base.compiling import always_jit, operator_scope
-from jaxops._base.opaque import Dispatched, in_one_step, kept_in_memory, stays_rounded
+from jaxops._base.declarations import (
+    Condition,
+    Declaration,
+    Step,
+    as_declared,
+    as_domains,
+    check_is_elementwise,
+    check_steps,
+    signature_of,
+)
+from jaxops._base.opaque import (
+    Call,
+    Dispatched,
+    Opaque,
+    jvp_where_live,
+    kept_in_memory,
+    stays_rounded,
+)
+from jaxops._base.settings import is_plain, plain, with_current_settings
+from jaxops._base.trees import sum_of_present
 from jaxops._base.types import Function, Input, Real, Shape, Tree
 
-
-class Step(NamedTuple):
-    """A slope of `inside` where `region` holds, else `outside` (None: exactly 0).
-
-    Neither may depend on `x`. The backward pass then keeps `region` and not `x`: a bit an
-    element where packing pays, and else a byte.
-    """
-
-    region: Array
-    inside: Array | float
-    outside: Array | float | None = None
-
-
-Declared = tuple[Array, Sequence[Any]]  # Each partial is an array, a Step or None.
-Declaration = Callable[..., Declared]
 Keep = Literal["input", "output"]
 KEEPS_OUTPUT = "keep_output"  # Such a call has this scope, within the operator's.
 _Arguments = ParamSpec("_Arguments")
@@ -62,15 +72,58 @@ def _rounded(x: Array, dtype: np.dtype) -> Array:
     return stays_rounded(cast(x, dtype)) if dtype.itemsize < x.dtype.itemsize else cast(x, dtype)
 
 
-def elementwise(
-    *, name: str = "", rounded: bool = True, **domains: Domain
-) -> Callable[[Declaration], "Elementwise"]:
-    """Declares an operator. The arguments named in `domains` are its parameters, and come last.
+def _times(partial: Array | Step, factor: Array, validity: Array) -> Array:
+    """Multiplies a tangent or a cotangent by a partial derivative."""
+    factor = cast(factor, validity.dtype)
+    if not isinstance(partial, Step):
+        return factor * nan_if_invalid(cast(partial, validity.dtype), validity)
+    outside = 0 if partial.outside is None else factor * partial.outside
+    return jnp.where(partial.region, factor * partial.inside, outside) * validity
 
-    The result is `rounded` to the dtype of the other arguments, or else left in the working dtype.
-    Profiles show `name`, which by default is the declaration's.
+
+@overload
+def elementwise(declaration: Declaration, /, **conditions: Condition) -> "Elementwise": ...
+@overload
+def elementwise(**conditions: Condition) -> Callable[[Declaration], "Elementwise"]: ...
+def elementwise(declaration: Declaration | None = None, /, **conditions: Condition) -> Any:
+    """Makes an elementwise operator from a function that returns its value and partial derivatives.
+
+    The function's first argument is the input, and the others are parameters. It receives them as
+    float32 or float64 arrays. It returns `(value, partials)`, with one partial for each argument:
+    an array, a `Step`, or None for zero. With one argument, it may return its slope bare.
+
+    The operator broadcasts its arguments, returns the dtype of the input, and works in every mode
+    and order of differentiation. The partials are its derivative even if they are not the value's
+    own. The backward pass keeps only the arguments, and calls the function again.
+
+    Args:
+        declaration: The function.
+        conditions: For a parameter, a function that tells which of its values are valid, or a
+            pair of a description and such a function. An invalid value raises a `ValueError`, or
+            gives NaN if it is traced.
+
+    Example:
+        >>> @jaxops.elementwise(b=("above 0", lambda b: b > 0))
+        ... def squareplus(x, b=4.0):
+        ...     root = jnp.sqrt(x * x + b)
+        ...     return (x + root) / 2, ((1 + x / root) / 2, 1 / (4 * root))
+        >>> print(squareplus(0.0), jax.grad(squareplus)(0.0), squareplus(0.0, b=16))
+        1.0 0.5 2.0
     """
-    return lambda f: Elementwise(f, name or f.__name__.lstrip("_"), domains, rounded)
+    if declaration is None:
+        return functools.partial(Elementwise, conditions=conditions)
+    return Elementwise(declaration, conditions)
+
+
+def elementwise_with_options(
+    *, name: str = "", inputs: int = 1, rounded: bool = True, **conditions: Condition
+) -> Callable[[Declaration], "Elementwise"]:
+    """Works like `elementwise`, with the options that only our own operators need.
+
+    The result is `rounded` to the promoted dtype of the first `inputs` arguments, or else left in
+    the working dtype. Profiles show `name`, which by default is the declaration's.
+    """
+    return lambda declaration: Elementwise(declaration, conditions, name, inputs, rounded)
 
 
 def defaults_compiled_in(function: Callable[_Arguments, Array]) -> Callable[_Arguments, Array]:
@@ -86,47 +139,131 @@ def defaults_compiled_in(function: Callable[_Arguments, Array]) -> Callable[_Arg
     return call
 
 
+class _ValueStep(Opaque):
+    """Computes an operator's value. Differentiating it gives the declared partials."""
+
+    def jvp(self, call: Call, primals: Sequence[Array], tangents: Sequence[Array]) -> Tree:
+        def with_rule(*leaves: Array) -> list[Array]:
+            return jax.tree.leaves(call.apply(_with_declared_partials, *leaves))
+
+        return jvp_where_live(with_rule, primals, tangents)
+
+
+@_ValueStep
+def _value_and_region(
+    *operands: Array, operator: "Elementwise", dtype: np.dtype
+) -> tuple[Array, Array | None]:
+    """Returns the result, and the region if the slope in the input is a Step."""
+    value, (slope, *_), validity = operator.declare(dtype, operands)
+    value = jnp.broadcast_to(cast(value, validity.dtype), operator.broadcast_shape(*operands))
+    if isinstance(slope, Step):  # The value is a mere selection, and needs no platform's help.
+        return cast(value * validity, dtype), jnp.asarray(slope.region)
+    return _rounded(nan_if_invalid(value, validity), dtype), None
+
+
+def _with_declared_partials(*operands: Array, operator: "Elementwise", dtype: np.dtype) -> Tree:
+    """Calls `_value_and_region` through a `jax.custom_jvp`."""
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> Tree:
+        results = operator.value_and_region(dtype, primals)
+        _, partials, validity = operator.declare(dtype, primals)
+        pairs = zip(partials, live_tangents(primals, tangents), strict=True)
+        terms = [_times(p, t, validity) for p, t in pairs if p is not None and t is not None]
+        zeros = jax.tree.map(lambda y: SymbolicZero(jax.typeof(y).to_tangent_aval()), results)
+        if not terms:
+            return results, zeros
+        return results, (cast(sum_of_present(*terms), dtype) * jnp.ones_like(results[0]), zeros[1])
+
+    f = jax.custom_jvp(lambda *xs: _value_and_region(*xs, operator=operator, dtype=dtype))
+    f.defjvp(with_current_settings(jvp), symbolic_zeros=True)
+    return f(*operands)
+
+
 class Elementwise:
-    """An elementwise operator, called with the arguments of its declaration, by position."""
+    """An elementwise operator. It takes the arguments of its declaration."""
 
     def __init__(
-        self, declaration: Declaration, name: str, domains: dict[str, Domain], rounded: bool
+        self,
+        declaration: Declaration,
+        conditions: Mapping[str, Condition],
+        name: str = "",
+        inputs: int = 1,
+        rounded: bool = True,
     ) -> None:
-        self.declaration, self._name, self._rounded = declaration, name, rounded
-        self._names = list(inspect.signature(declaration).parameters)
-        self._domains = [domains.get(name) for name in self._names]
-        self._inputs = len(self._names) - len(domains)
+        functools.update_wrapper(self, declaration, updated=())
+        self.declaration, self._inputs, self._rounded = declaration, inputs, rounded
+        self._name = name or getattr(declaration, "__name__", "elementwise").lstrip("_")
+        self._signature = signature_of(declaration)
+        self._names = list(self._signature.parameters)
+        self._conditions = conditions
+        self._domains = as_domains(conditions, self._names[inputs:])
+        # Our declarations are tested, and their values have the right derivatives of their own.
+        self._is_ours = str(self.__module__).startswith("jaxops._")
+        self._closes_over_tracer: bool | None = False if self._is_ours else None
 
         def evaluate(*operands: Array) -> Array:
-            with operator_scope(name):
+            with operator_scope(self._name):
                 return self.trace(*operands)
 
-        evaluate.__name__ = name
+        evaluate.__name__ = self._name
         self._compiled = always_jit()(evaluate)
 
-    def __call__(self, *arguments: Input) -> Array:
-        return self._compiled(*self.check(*arguments))
+    def __call__(self, *args: Input, **kwargs: Input) -> Array:
+        if kwargs or len(args) != len(self._names):
+            bound = self._signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            args = tuple(bound.arguments.values())
+        operands = self.check(*args)
+        if self._closes_over_tracer is None:
+            self._closes_over_tracer = self._trace_once(operands)
+        if self._closes_over_tracer:  # Our primitives cannot hold a traced constant.
+            with plain():
+                return self._compiled(*operands)
+        return self._compiled(*operands)
+
+    def __repr__(self) -> str:
+        return f"<elementwise operator {self._name}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Pickles by name, as a function does, unless the name still belongs to the declaration."""
+        name = getattr(self, "__qualname__", "")
+        with contextlib.suppress(AttributeError, KeyError):
+            if attrgetter(name)(sys.modules[self.__module__]) is self:
+                return name
+        return functools.partial(elementwise, **self._conditions), (self.declaration,)
+
+    def _trace_once(self, operands: Sequence[Real]) -> bool:
+        """Tells whether the declaration reads a traced value that is not among its arguments."""
+        closed = jax.make_jaxpr(lambda *xs: self.declare(*self._prepared(xs)))(*operands)
+        return any(isinstance(constant, jax.core.Tracer) for constant in closed.consts)
 
     def check(self, *arguments: Input) -> list[Real]:
         """Validates as many of the leading arguments as are given."""
         return [
-            as_real(name, value) if domain is None else as_parameter(name, value, domain)
-            for name, domain, value in zip(self._names, self._domains, arguments, strict=False)
+            as_real(name, value)
+            if i < self._inputs
+            else as_parameter(name, value, self._domains.get(name, ANYTHING))
+            for i, (name, value) in enumerate(zip(self._names, arguments, strict=False))
+        ]
+
+    def _prepared(self, operands: Sequence[Real]) -> tuple[np.dtype, list[Array]]:
+        """Returns the result's dtype, and the operands as scalars or arrays of one rank."""
+        arrays = list(map(jnp.asarray, operands))
+        rank = len(self.broadcast_shape(*arrays))
+        dtype = jnp.result_type(*arrays[: self._inputs])
+        return dtype if self._rounded else working_dtype(dtype), [
+            with_rank(x, rank) for x in arrays
         ]
 
     def trace(self, *operands: Real) -> Array:
         """Applies the operator to checked arguments, from within a jitted function."""
-        arrays = list(map(jnp.asarray, operands))
-        rank = len(self.broadcast_shape(*arrays))
-        inputs = arrays[: self._inputs]
-        dtype = jnp.result_type(*inputs)
-        dtype = dtype if self._rounded else working_dtype(dtype)
-        y = apply_rule(
-            functools.partial(self._forward, dtype),
-            functools.partial(self._backward, dtype),
-            *(with_rank(array, rank) for array in arrays),
-        )
-        return keep_weak(y, *inputs) if self._rounded else y
+        dtype, arrays = self._prepared(operands)
+        if not self._is_ours:
+            check_is_elementwise(self._name, self.declare(dtype, arrays)[:2], arrays)
+            check_steps(self._name, lambda *xs: self.declare(dtype, xs), arrays)
+        forward = functools.partial(self._forward, dtype)
+        y = apply_rule(forward, functools.partial(self._backward, dtype), *arrays)
+        return keep_weak(y, *operands[: self._inputs]) if self._rounded else y
 
     def keeping_output(self, **domains: Domain) -> Callable[[Function], "Elementwise"]:
         """Declares a twin that keeps its result for the backward pass, and not its input.
@@ -134,9 +271,7 @@ class Elementwise:
         Decorate the slope as a function of the result and the parameters. `domains` narrow the
         parameters to where the result determines the slope.
         """
-        own = zip(self._names, self._domains, strict=True)
-        domains = {name: domain for name, domain in own if domain is not None} | domains
-        return functools.partial(_KeepingOutput, self.declaration, self._name, domains)
+        return functools.partial(_KeepingOutput, self.declaration, self._domains | domains)
 
     def broadcast_shape(self, *operands: Real) -> Shape:
         try:
@@ -149,30 +284,31 @@ class Elementwise:
                 "match or be 1."
             ) from None
 
-    def _declare(self, dtype: np.dtype, operands: Sequence[Array]) -> tuple[Array, Tree, Array]:
+    def declare(self, dtype: np.dtype, operands: Sequence[Array]) -> tuple[Array, Tree, Array]:
         """Returns the value, the partials, and a factor that is NaN for an invalid parameter."""
         operands, validity = self._widened(dtype, operands)
-        return *self.declaration(*operands), validity
+        named = dict(zip(self._names, operands, strict=True))
+        bound = inspect.BoundArguments(self._signature, collections.OrderedDict(named))
+        returned = self.declaration(*bound.args, **bound.kwargs)
+        return *as_declared(self._name, returned, named), validity
 
     def _widened(self, dtype: np.dtype, operands: Sequence[Array]) -> tuple[list[Array], Array]:
         wide = working_dtype(dtype)
         operands = [cast(x, wide) if is_floating(x.dtype) else x for x in operands]
         valid: Array | bool = True
-        for domain, operand in zip(self._domains, operands, strict=True):
-            if domain is not None:
-                valid = valid & domain.contains(operand)
+        for name, domain in self._domains.items():
+            valid = valid & domain.contains(operands[self._names.index(name)])
         return operands, nan_unless(valid, wide)
 
-    def _value_and_region(self, *operands: Array, dtype: np.dtype) -> tuple[Array, Array | None]:
-        value, (slope, *_), validity = self._declare(dtype, operands)
-        if isinstance(slope, Step):  # The value is a mere selection, and needs no platform's help.
-            return cast(value * validity, dtype), slope.region
-        return _rounded(nan_if_invalid(value, validity), dtype), None
+    def value_and_region(self, dtype: np.dtype, operands: Sequence[Array]) -> Tree:
+        if is_plain() and not self._is_ours:
+            return _with_declared_partials(*operands, operator=self, dtype=dtype)
+        return _value_and_region(*operands, operator=self, dtype=dtype)
 
     def _forward(
         self, dtype: np.dtype, wanted: tuple[bool, ...], x: Array, *others: Array
     ) -> tuple[Array, Tree]:
-        value, region = in_one_step(x, *others, f=self._value_and_region, dtype=dtype)
+        value, region = self.value_and_region(dtype, (x, *others))
         if region is None or any(wanted[1:]):
             return value, (x, None, others)
         if wanted[0] and region.ndim and packs_bits():
@@ -186,17 +322,16 @@ class Elementwise:
         region = region.unpacked() if isinstance(region, Bits) else region
         if x is None:  # Only the two slopes of the Step are used, so any `x` will do.
             x = jnp.zeros_like(region, dtype)
-        _, partials, validity = self._declare(dtype, (x, *others))
+        _, partials, validity = self.declare(dtype, (x, *others))
         cotangent = cast(cotangent, validity.dtype)
 
         def chain(partial: Array | Step, operand: Array) -> Array:
-            if not isinstance(partial, Step):
-                gradient = cotangent * nan_if_invalid(partial, validity)
-                is_summed = gradient.shape != operand.shape
-                return gradient if is_summed else _rounded(gradient, operand.dtype)
-            outside = 0 if partial.outside is None else cotangent * partial.outside
-            inside = partial.region if region is None else region
-            return jnp.where(inside, cotangent * partial.inside, outside) * validity
+            if isinstance(partial, Step):
+                step = partial if region is None else partial._replace(region=region)
+                return _times(step, cotangent, validity)
+            gradient = _times(partial, cotangent, validity)
+            is_summed = gradient.shape != operand.shape
+            return gradient if is_summed else _rounded(gradient, operand.dtype)
 
         return [
             chain(partial, operand) if needed and partial is not None else None
@@ -208,9 +343,9 @@ class _KeepingOutput(Elementwise):
     """Finds the slope from the result. A parameter that is differentiated still needs `x`."""
 
     def __init__(
-        self, declaration: Declaration, name: str, domains: dict[str, Domain], slope: Function
+        self, declaration: Declaration, domains: dict[str, Domain], slope: Function
     ) -> None:
-        super().__init__(declaration, name, domains, rounded=True)
+        super().__init__(declaration, domains)
         self._slope = slope
 
     def trace(self, *operands: Real) -> Array:

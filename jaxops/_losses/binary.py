@@ -6,7 +6,6 @@ from jax import Array
 
 from jaxops._base.arrays import cast, with_rank, working_dtype
 from jaxops._base.checks import (
-    ANYTHING,
     FINITE,
     UNIT_INTERVAL,
     as_parameter,
@@ -17,7 +16,8 @@ from jaxops._base.checks import (
     shape_of,
 )
 from jaxops._base.compiling import always_jit
-from jaxops._base.elementwise import Declared, elementwise
+from jaxops._base.declarations import Declared
+from jaxops._base.elementwise import elementwise_with_options
 from jaxops._base.types import Input
 from jaxops._heads.objective import Targets
 from jaxops._losses.evaluation import Weighted, evaluate
@@ -66,12 +66,12 @@ def _declare(z: Array, y: Array, pos_weight: Array, weight: Array, gamma: Array 
     return weight * loss, (weight * d_z, d_y, d_pos_weight, validity * loss, *d_gamma)
 
 
-@elementwise(rounded=False, y=ANYTHING, pos_weight=FINITE, weight=ANYTHING)
+@elementwise_with_options(rounded=False, pos_weight=FINITE)
 def _losses(z: Array, y: Array, pos_weight: Array, weight: Array) -> Declared:
     return _declare(z, y, pos_weight, weight, None)
 
 
-@elementwise(rounded=False, y=ANYTHING, pos_weight=FINITE, weight=ANYTHING, gamma=ANYTHING)
+@elementwise_with_options(rounded=False, pos_weight=FINITE)
 def _focal_losses(z: Array, y: Array, pos_weight: Array, weight: Array, gamma: Array) -> Declared:
     return _declare(z, y, pos_weight, weight, gamma)
 

@@ -23,7 +23,6 @@ from jax import Array
 from jaxops._activations.softmax import log_softmax
 from jaxops._base.arrays import cast, only_where
 from jaxops._base.checks import (
-    ANYTHING,
     as_array,
     as_axis,
     as_real,
@@ -32,7 +31,8 @@ from jaxops._base.checks import (
     nan_unless,
     shape_of,
 )
-from jaxops._base.elementwise import Declared, elementwise
+from jaxops._base.declarations import Declared
+from jaxops._base.elementwise import elementwise
 from jaxops._base.trees import sum_of_present
 from jaxops._base.types import Input, Shape, Tree
 from jaxops._heads.objective import Given, Objective, Summary, Targets
@@ -84,7 +84,7 @@ class _Parameters(NamedTuple):
     focal_gamma: Array | None
 
 
-@elementwise(gamma=ANYTHING)
+@elementwise
 def _focal(loss: Array, gamma: Array) -> Declared:
     """Declares `(1 - p)**gamma * loss`, where `loss = -log p`."""
     hopeless = loss > 1000  # `p` is 0 there, and an infinite loss would spoil the derivatives.

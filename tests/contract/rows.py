@@ -15,6 +15,14 @@ ONE_PER_MECHANISM = {
     "linear_cross_entropy",
 }
 
+NOT_OPERATORS = {"advise", "custom_vjp", "elementwise", "nn", "plain", "Step", "TokenStats"}
+CHECKS = {"value", "gradient", "linearity", "forward", "second order"}
+CHECKS |= {"jit", "vmap", "scan", "checkpoint", "dtypes"}
+
+
+def all_checks_but(*kept):
+    return CHECKS - set(kept)
+
 
 def case(*values, always, id=None):
     """Unless `always`, it runs only with `--whole-contract`."""
