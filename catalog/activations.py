@@ -16,21 +16,25 @@ import jaxops
 
 # The formulas take one of these two as `m`.
 NUMPY = SimpleNamespace(
-    **{name: getattr(np, name) for name in ("exp", "expm1", "log1p", "tanh", "sqrt", "where")},
+    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sqrt")},
+    where=np.where,
     erfc=scipy.special.erfc,
     pi=np.pi,
     number=float,
+    huge=1e60,  # It stands for an infinite input.
 )
 MPMATH = SimpleNamespace(  # The clips change nothing that a float64 can show.
     exp=lambda x: mpmath.exp(max(min(x, 1e5), -1e5)),
     expm1=lambda x: mpmath.expm1(max(min(x, 1e5), -1e5)),
     erfc=lambda x: mpmath.erfc(x) if abs(x) < 40 else mpmath.mpf(2 * (x < 0)),
+    log=mpmath.log,
     log1p=mpmath.log1p,
     tanh=mpmath.tanh,
     sqrt=mpmath.sqrt,
     pi=mpmath.pi,
     where=lambda condition, yes, no: yes if condition else no,
     number=lambda value: mpmath.mpf(repr(value)),
+    huge=mpmath.mpf(10) ** 400,
 )
 
 
@@ -66,6 +70,10 @@ def sigmoid(m, x):
 
 def softplus(m, x):
     return m.where(x > 0, x + m.log1p(m.exp(-x)), m.log1p(m.exp(x)))
+
+
+def inverse_softplus(m, y, beta):
+    return y + m.log(-m.expm1(-beta * y)) / beta
 
 
 def sech_squared(m, x):
@@ -207,6 +215,13 @@ ACTIVATIONS = [
         lambda F: F.tanhshrink,
     ),
     Activation(
+        "log_softplus",
+        lambda m, x: m.where(x < -100, x, m.where(x < m.huge, m.log(softplus(m, x)), math.inf)),
+        lambda m, x: m.where(x < -100, 1, sigmoid(m, x) / softplus(m, x)),
+        lambda x: jnp.log(jax.nn.softplus(x)),
+        lambda F: lambda x: F.softplus(x).log(),
+    ),
+    Activation(
         "hard_swish",
         lambda m, x: x * clip(m, x + 3, 0, 6) / 6,
         lambda m, x: m.where(x <= -3, 0, m.where(x >= 3, 1, (2 * x + 3) / 6)),
@@ -291,5 +306,14 @@ ACTIVATIONS = [
         kinks=(-0.5, 0.5),
     ),
 ]
+# It takes only one sign, so the tests that sweep the whole line leave it out.
+INVERSE_SOFTPLUS = Activation(
+    "inverse_softplus",
+    inverse_softplus,
+    lambda m, x, beta: -1 / m.expm1(-beta * x),
+    lambda y: jnp.log(jnp.expm1(y)),
+    lambda F: lambda y: y.expm1().log(),
+    {"beta": 1.0},
+)
 CURVED = [row for row in ACTIVATIONS if not row.piecewise_linear]
 BY_LABEL = {row.label: row for row in ACTIVATIONS}

@@ -12,6 +12,10 @@ softmax = functools.partial(special.softmax, axis=-1)
 log_softmax = functools.partial(special.log_softmax, axis=-1)
 
 
+def inverse_softplus(y, beta=1.0):
+    return np.log(np.expm1(beta * y)) / beta
+
+
 def glu(x):
     first, second = np.split(x, 2, -1)
     return first * special.expit(second)

@@ -164,6 +164,7 @@ _attention = functools.partial(
 
 OPERATORS = [
     *map(_activation, ACTIVATIONS),
+    _row("elementwise", "inverse_softplus", {"y": abs(X) + 1, "beta": np.float32([1, 2, 0.5, 3])}),
     _gated("swiglu", "silu", peers.SWIGLU),
     _gated("geglu", "gelu", peers.GEGLU),
     _gated("geglu", "gelu(approximate=False)", None, approximate=False),

@@ -66,7 +66,7 @@ def exact(row, x, **parameters):
         return _exact_in_mpmath(row, x, parameters)
     half = x.dtype.itemsize == 2
     with np.errstate(all="ignore"):
-        x = np.clip(x.astype(np.float64), -1e60, 1e60)
+        x = np.clip(x.astype(np.float64), -NUMPY.huge, NUMPY.huge)
         results = []
         for formula in (row.value, row.slope):
             at, *near = (formula(NUMPY, x * (1 + h), **parameters) for h in (0, -1e-9, 1e-9))
@@ -81,7 +81,7 @@ def _exact_in_mpmath(row, x, parameters):
     step = mpmath.mpf(10) ** -25
 
     def evaluate(formula, x):
-        x = mpmath.mpf(x) if np.isfinite(x) else mpmath.mpf(10) ** 400 * np.sign(x)
+        x = mpmath.mpf(x) if np.isfinite(x) else MPMATH.huge * np.sign(x)
         at, *near = (formula(MPMATH, x * (1 + h), **parameters) for h in (0, -step, step))
         # The lesser side, so that a kink is not excused as ill-conditioned.
         condition = min(abs(side - at) for side in near) / (step * abs(at)) if at else 1

@@ -18,6 +18,7 @@ from jaxops._activations.piecewise import (
     soft_shrink,
 )
 from jaxops._activations.rectifiers import celu, elu, leaky_relu, relu, relu6, selu, threshold
+from jaxops._activations.scales import inverse_softplus, log_softplus
 from jaxops._activations.smooth import (
     gelu,
     log_sigmoid,
@@ -83,6 +84,7 @@ __all__ = [
     "hard_silu",
     "hard_swish",
     "hard_tanh",
+    "inverse_softplus",
     "layer_norm",
     "leaky_relu",
     "linear_cross_entropy",
@@ -90,6 +92,7 @@ __all__ = [
     "linear_log_probs",
     "log_sigmoid",
     "log_softmax",
+    "log_softplus",
     "mish",
     "nll_loss",
     "nn",

@@ -1,5 +1,6 @@
-"""Prints the coefficients of the float32 special functions, highest power first."""
+"""Prints the coefficients of the special functions, highest power first."""
 
+import mpmath
 import numpy as np
 from scipy.optimize import least_squares
 from scipy.special import erfcx, factorial
@@ -20,8 +21,8 @@ def minimax(columns, target, weight):
     return fit, error.max()
 
 
-def report(name, fit):
-    print(f"{name} = ({', '.join(str(np.float32(c)) for c in fit)})")
+def report(name, fit, dtype=np.float32):
+    print(f"{name} = ({', '.join(str(dtype(c)) for c in fit)})")
 
 
 def fit_after_linear_term(name, f, x, degree):
@@ -88,6 +89,20 @@ def fit_tanh_shrink():
     fit_ratio("_SHRINK", a * a, shrunk / a**3, 1 / 3, (3, 4), condition)
 
 
+@mpmath.workdps(40)
+def fit_log_softplus():
+    """log(softplus(x)) = d * p(d) on [-1, 2], where d is the distance from the root"""
+    root = mpmath.log(mpmath.e - 1)
+
+    def ratio(d):
+        return mpmath.log(mpmath.log1p(mpmath.exp(root + d))) / d
+
+    for dtype, terms in ((np.float32, 10), (np.float64, 24)):
+        fit, error = mpmath.chebyfit(ratio, [-1 - root, 2 - root], terms, error=True)
+        report(f"_AROUND_ROOT_{np.finfo(dtype).bits}", fit, dtype)
+        print(f"# absolute error {float(error):.1e}")
+
+
 if __name__ == "__main__":
     fit_after_linear_term("_EXPM1", np.expm1, nodes(-0.3467, 0.3467), 4)
     fit_after_linear_term("_LOG1P", np.log1p, nodes(0, 1), 7)
@@ -95,3 +110,4 @@ if __name__ == "__main__":
     fit_power_of_two()
     fit_tanh()
     fit_tanh_shrink()
+    fit_log_softplus()

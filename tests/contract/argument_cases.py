@@ -136,6 +136,7 @@ _DROPPED = {"dropout_rate": 0.3, "broadcast_dropout": True, "dropout_key": KEY}
 
 _BY_HAND = [
     ("softplus", _softplus, {"x": X, "beta": uniform(1.99, 2.01, 4), "threshold": f32(1.5)}),
+    ("inverse_softplus", definitions.inverse_softplus, {"y": -abs(X) - 1, "beta": f32(-2)}),
     ("leaky_relu", _leaky_relu, {"x": X, "alpha": f32(3)}, {"x": X, "negative_slope": f32(-2)}),
     ("gelu", _gelu, {"x": X, "approximate": False}),
     (

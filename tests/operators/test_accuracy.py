@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxops
-from catalog.activations import ACTIVATIONS, BY_LABEL, CURVED, MPMATH
+from catalog.activations import ACTIVATIONS, BY_LABEL, CURVED, INVERSE_SOFTPLUS, MPMATH
 from catalog.ulps import allowed_ulps, every_number, exact, sweep, ulps, value_and_slope
 from tests.platforms import lowered_for
 
@@ -64,6 +64,20 @@ def test_the_exact_gelu_where_xla_is_coarse_in_float64():
 )
 def test_other_parameters(name, parameter, value):
     check_bounds(BY_LABEL[name], sweep(BY_LABEL[name], np.float32, 50_000), **{parameter: value})
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_inverse_softplus_on_every_half_precision_input(dtype):
+    check_bounds(INVERSE_SOFTPLUS, every_number(dtype)[: 2**15])
+
+
+@pytest.mark.parametrize("beta", [1.0, 100.0, -0.375])
+@pytest.mark.parametrize(("dtype", "count"), [(np.float32, 100_000), (np.float64, 200)])
+def test_inverse_softplus_on_its_whole_range(beta, dtype, count):
+    y = abs(sweep(INVERSE_SOFTPLUS, dtype, count))
+    near_its_root = np.log(2) / abs(beta) * np.linspace(0.99, 1.01, 21)
+    y = np.append(y[y > 0], near_its_root.astype(dtype)) * dtype(np.sign(beta))
+    check_bounds(INVERSE_SOFTPLUS, y, beta=beta)
 
 
 def glu_of_ones(x):
