@@ -11,9 +11,9 @@ import jaxops.nnx
 from catalog.definitions import is_float
 from catalog.probe import Probe, S, T
 from jaxops._testing.compiling import quick_jit
+from jaxops.testing import check_operator
 from tests.contract import rows
 from tests.contract.argument_cases import FUNCTIONS, MODULES, STAND_INS, parameters_of
-from tests.contract.results import varied
 from tests.contract.rows import assert_close
 
 pytestmark = pytest.mark.thorough
@@ -78,12 +78,7 @@ def test_every_argument_changes_a_result(subject):
 
 def test_everything_public_is_a_subject():
     covered = {subject.ours for subject in FUNCTIONS + STAND_INS}
-    assert {getattr(jaxops, n) for n in jaxops.__all__} - covered == {
-        jaxops.advise,
-        jaxops.nn,
-        jaxops.plain,
-        jaxops.TokenStats,
-    }
+    assert {getattr(jaxops, n) for n in set(jaxops.__all__) - rows.NOT_OPERATORS} <= covered
     modules = {subject.name for subject in MODULES}
     for home in (jaxops.nn, jaxops.nnx, jaxops.linen):
         for name in home.__all__:
@@ -120,29 +115,24 @@ def test_a_function_and_its_gradients(subject):
         )
 
 
-def each_array_argument():
-    for subject in FUNCTIONS:
-        names = {k for given in cases_of(subject) for k, v in given.items() if is_array(v)}
-        for name in sorted(names):
-            always = subject.name == "linear_distillation_loss" and name.endswith(("bias", "where"))
-            yield rows.case(subject, name, always=always, id=f"{subject.name}-{name}")
+def check_vmap(subject, case, names):
+    def ours(*arrays):
+        return subject.ours(**case | dict(zip(names, arrays, strict=True)))
+
+    report = check_operator(ours, *(case[name] for name in names), skip=rows.all_checks_but("vmap"))
+    assert report.outcomes["vmap"] == "passed"
 
 
-@pytest.mark.parametrize(("subject", "name"), list(each_array_argument()))
-def test_vmap_over_one_argument_alone(subject, name):
-    case = next(case for case in cases_of(subject) if is_array(case.get(name)))
-    case = case | {name: np.stack([case[name], varied(case[name], 1)])}
+@pytest.mark.whole_contract
+@every(FUNCTIONS)
+def test_vmap_over_each_argument_alone(subject):
+    for case in cases_of(subject):
+        check_vmap(subject, case, [name for name, value in case.items() if is_array(value)])
 
-    def ours(floats):
-        given = case | floats
-        results = jax.vmap(lambda item: subject.ours(**given | {name: item}))(given[name])
-        return jax.vmap(lambda results: as_vector(results, jnp))(results)
 
-    def reference(floats):
-        given = case | floats
-        return np.stack([as_vector(subject.reference(**given | {name: x})) for x in given[name]])
-
-    assert_value_and_gradients(ours, reference, case)
+def test_vmap_over_a_heads_options_alone():
+    subject = next(subject for subject in FUNCTIONS if subject.name == "linear_distillation_loss")
+    check_vmap(subject, cases_of(subject)[0], ["bias", "teacher_bias", "where"])
 
 
 @every(STAND_INS + MODULES)

@@ -3,13 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.test_util import check_grads
 
 import jaxops
 from catalog.operators import OPERATORS
 from catalog.probe import ORIGIN, Probe, S, T, differentiate
 from jaxops._testing.compiling import quick_jit
-from tests.contract.rows import assert_close, every_operator_on_request
+from jaxops.testing import check_operator
+from tests.contract.rows import NOT_OPERATORS, assert_close, each, every_operator_on_request
 
 
 def probe_of(op):
@@ -54,9 +54,7 @@ def check_route(op, *route):
 
 
 def test_every_export_is_in_the_catalog():
-    exported = {
-        getattr(jaxops, n) for n in set(jaxops.__all__) - {"advise", "nn", "plain", "TokenStats"}
-    }
+    exported = {getattr(jaxops, n) for n in set(jaxops.__all__) - NOT_OPERATORS}
     assert exported == {getattr(jaxops, op.name) for op in OPERATORS}
 
 
@@ -70,16 +68,14 @@ def test_forward_mode_first(op):
     check_route(op, ("linearize", S), ("grad", T))
 
 
-@every_operator_on_request
-def test_hessian(op):
-    probe = probe_of(op)
-    hessian = quick_jit(jax.hessian(lambda point: probe(*point)))(np.float32(ORIGIN))
-    assert_close(hessian, np.array([[probe.expected(i, j) for j in (S, T)] for i in (S, T)]))
+@each(OPERATORS, always={"softplus", "dropout"})
+def test_check_operator(op):
+    def taking_values(f):
+        return lambda *values: f(dict(zip(op.arguments, values, strict=True)))
 
-
-@every_operator_on_request
-def test_check_grads(op):
-    check_grads(jax.jit(probe_of(op)), ORIGIN, 1, ("fwd", "rev"), 0.02, 0.02, eps=1e-3)
+    reference = taking_values(lambda arguments: op.reference(jax.device_get(arguments)))
+    report = check_operator(taking_values(op), *op.arguments.values(), reference=reference)
+    assert all(outcome.startswith("passed") for outcome in report.outcomes.values())
 
 
 @every_operator_on_request
