@@ -67,7 +67,7 @@ def _modelled(heading, pattern, **more):
 
 def modelled_steps():
     patterns = (
-        "^step llama, own (?!.*devices)|^switch (Embed|GroupNorm)",
+        "^step llama, own (?!.*devices)|^switch (Embed|GroupNorm|ResNet blocks)",
         rf"^linear_cross_entropy(\(memory\))? {LARGE_HEAD}",
         r"^linear_cross_entropy (6000x.*|.* float(16|32))$",
         r"^linear_distillation_loss\(speed|^tuning(?!.*(split|accuracy|top))",
