@@ -20,6 +20,7 @@ nav:
   - Porting a model: porting.md
   - Attention: attention.md
   - Recipes: recipes.md
+  - Your own operators: own-operators.md
   - API reference: api.md
   - Numerics: numerics.md
   - Transformations and sharding: sharding.md

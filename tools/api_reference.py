@@ -12,6 +12,7 @@ import jaxops.linen
 import jaxops.nnx
 from catalog.activations import ACTIVATIONS
 from catalog.ulps import value_and_slope
+from jaxops import testing
 from jaxops._flax.nnx import __all__ as CLASSES
 from tools import pages
 
@@ -20,6 +21,7 @@ AS_IN_FLAX = ("Embed", "MultiHeadAttention")
 CORE = ("softplus", "leaky_relu", "hard_sigmoid", "dropout", "nll_loss")
 SECTIONS = {
     "smooth": "Smooth activations",
+    "scales": "Softplus as a scale",
     "rectifiers": "Rectifiers",
     "piecewise": "Piecewise activations",
     "gated": "Gated units",
@@ -29,6 +31,9 @@ SECTIONS = {
     "_losses": "Losses",
     "_embedding": "Embedding",
     "_attention": "Attention",
+    "custom_vjp": "Your own gradient rule",
+    "elementwise": "Your own elementwise operator",
+    "declarations": "A slope that takes two values",
     "_advice": "Advice",
     "settings": "Other tools",
 }
@@ -65,14 +70,16 @@ def markdown(docstring):
         return f"```pycon\n{textwrap.dedent(found[1])}```\n"
 
     text = re.sub(r"Args:\n((?: {4}.*\n)+)", arguments, docstring + "\n")
-    text = re.sub(r"(Returns|References):\n((?: {4}.*\n)+)", paragraph, text)
+    text = re.sub(r"(Returns|Raises|References):\n((?: {4}.*\n)+)", paragraph, text)
     return re.sub(r"Example:\n((?: {4}.*\n)+)", example, text).strip()
 
 
-def entry(function):
+def entry(function, home="jaxops"):
     name = function.__name__
-    parts = [f"### {name}", signature(f"jaxops.{name}", function)]
+    parts = [f"### {name}", signature(f"{home}.{name}", function)]
     parts.append(markdown(inspect.getdoc(function)))
+    if function is jaxops.custom_vjp:
+        parts += [signature("defvjp", function.defvjp), markdown(inspect.getdoc(function.defvjp))]
     if name in {row.name for row in ACTIVATIONS}:
         parts.append(f"![The value and slope of {name}](images/{name}.png)")
     return "\n\n".join(parts)
@@ -88,6 +95,8 @@ def page():
         exports -= its
     if exports:
         raise ValueError(f"Add a section for {exports} to SECTIONS.")
+    parts += ["## jaxops.testing", inspect.getdoc(testing)]
+    parts += [entry(getattr(testing, name), "jaxops.testing") for name in testing.__all__]
     parts += ["## jaxops.nn", inspect.getdoc(jaxops.nn), "## Flax modules"]
     parts.append(inspect.getdoc(jaxops.nnx) + " `jaxops.linen` does the same for `flax.linen`.")
     for name in filter(lambda name: name[0].isupper(), CLASSES):
