@@ -214,6 +214,16 @@ def test_a_factor_is_found_among_many_kinks_and_in_float32():
         check_operator(f, x, skip=all_checks_but("gradient"))
 
 
+def test_a_result_that_overflows_excuses_its_gradient():
+    def f(x, w):
+        return jnp.exp(x * w)
+
+    skip = all_checks_but("gradient", "forward")
+    for largest in (100, 1000):  # The second overflows float64 too.
+        report = check_operator(f, np.float32([1, largest]), np.float32([1, 1]), skip=skip)
+        assert report.outcomes["forward"] == "passed"
+
+
 def test_a_straight_through_estimator_needs_a_skip():
     rounded = jaxops.elementwise(lambda x: (jnp.round(x), 1.0))
     with pytest.raises(AssertionError, match=r"1 of 10 checks failed.\ngradient"):
