@@ -47,7 +47,7 @@ def apply_rule(forward: Forward, backward: Backward, *operands: Tree) -> Tree:
 
     Args:
         forward: `(wanted, *operands) -> (result, saved)`. Higher orders differentiate it, so its
-            own derivatives must be right.
+            own derivatives must be right. It must read every operand that `vmap` could map.
         backward: `(wanted, saved, cotangent) -> cotangents`, linear in `cotangent`, which is None
             for a part of the result that nothing uses. They have the structure of the operands,
             with None for zero, and may be broadcast or of a wider dtype.

@@ -98,7 +98,8 @@ def _nll_loss(
         weights, targets, divisor, *_ = weigh_rows(targets, classes, x.shape, reduction, dtype)
         assert targets.labels is not None
         options = {"log_probs": log_probs, "in_float16": x.dtype == np.float16}
-        losses = _losses(x, targets.labels, weights == 0, classes=classes, **options)
+        masked = np.False_ if log_probs else weights == 0  # Only probabilities are checked.
+        losses = _losses(x, targets.labels, masked, classes=classes, **options)
         return before_a_sum(zero_absorbs_nan(weights, losses)), divisor, None
 
     return evaluate("nll_loss", weighted_losses, x, targets, axis, reduction)

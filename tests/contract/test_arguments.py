@@ -130,6 +130,11 @@ def test_vmap_over_each_argument_alone(subject):
         check_vmap(subject, case, [name for name, value in case.items() if is_array(value)])
 
 
+def test_vmap_over_the_weights_of_log_probabilities_alone():
+    subject = next(subject for subject in FUNCTIONS if subject.name == "nll_loss")
+    check_vmap(subject, cases_of(subject)[1], ["x", "class_weights"])
+
+
 def test_vmap_over_a_heads_options_alone():
     subject = next(subject for subject in FUNCTIONS if subject.name == "linear_distillation_loss")
     check_vmap(subject, cases_of(subject)[0], ["bias", "teacher_bias", "where"])
