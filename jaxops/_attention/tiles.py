@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._attention.operands import Operands, Rules, numbers_along
-from jaxops._base.arrays import cast, summed_like
+from jaxops._base.arrays import summed_like
+from jaxops._base.trees import replace
 from jaxops._base.types import Shape
 
 Carry = TypeVar("Carry")
@@ -55,46 +56,51 @@ def even_part(length: int, most: int) -> int:
 
 
 class Tile(NamedTuple):
-    """A box of `sizes` in scores of `shape`, and its number along each axis.
+    """A box of `sizes` in scores of `shape`, with its number and its start along each axis.
 
     The last tile along an axis ends where the axis does, so it may overlap the one before it.
     """
 
     shape: Shape
     sizes: Shape
-    numbers: tuple[Array | int, ...]
+    numbers: tuple[Array | np.int32, ...]
+    starts: tuple[Array | np.int32, ...]
 
     @classmethod
-    def whole(cls, shape: Shape) -> "Tile":
-        return cls(shape, shape, (0,) * len(shape))
+    def first(cls, shape: Shape, sizes: Shape) -> "Tile":
+        return cls(shape, sizes, *[(np.int32(0),) * len(shape)] * 2)
 
     @property
     def counts(self) -> Shape:
         pairs = zip(self.shape, self.sizes, strict=True)
         return tuple(1 if n == size else math.ceil(n / size) for n, size in pairs)
 
-    def at_keys(self, number: Array | int) -> "Tile":
-        return self._replace(numbers=(*self.numbers[:-1], number))
-
-    def _start(self, axis: int) -> Array | np.int32:
+    def moved(self, axis: int, number: Array | np.int32) -> "Tile":
+        """Returns the tile that has this number along an axis, and is otherwise the same."""
         length, size = self.shape[axis], self.sizes[axis]
         if size == length:
-            return np.int32(0)
-        return jnp.minimum(cast(self.numbers[axis], np.int32) * size, length - size)
+            return self
+        start = number if size == 1 else number * np.int32(size)
+        start = start if length % size == 0 else lax.min(start, np.int32(length - size))
+        numbers, starts = (
+            tuple(replace(old, [axis % len(old)], [new]))
+            for old, new in ((self.numbers, number), (self.starts, start))
+        )
+        return self._replace(numbers=numbers, starts=starts)
 
     def positions(self, axis: int) -> Array:
         """Returns the numbers of this tile's queries or keys, for an `axis` of -2 or -1."""
-        return numbers_along(self.sizes, axis) + self._start(axis)
+        return numbers_along(self.sizes, axis) + self.starts[axis]
 
     def after_overlap(self, axis: int) -> Array | None:
         """Tells which queries or keys no earlier tile had. None means all."""
         if self.shape[axis] == self.sizes[axis] or self.shape[axis] % self.sizes[axis] == 0:
             return None
-        return self.positions(axis) >= cast(self.numbers[axis], np.int32) * self.sizes[axis]
+        return self.positions(axis) >= self.numbers[axis] * self.sizes[axis]
 
     def _window(self, x: Array, layout: AxisOrder) -> tuple[list[Array | np.int32], list[int]]:
         cuts = [
-            (np.int32(0), n) if i is None or n == 1 else (self._start(i), self.sizes[i])
+            (np.int32(0), n) if i is None or n == 1 else (self.starts[i], self.sizes[i])
             for i, n in zip([*range(x.ndim - 4), *layout], x.shape, strict=True)
         ]
         return [start for start, _ in cuts], [size for _, size in cuts]
@@ -125,7 +131,7 @@ class Walk:
 
     def __init__(self, operands: Operands, sizes: Shape) -> None:
         shape = operands.inputs.scores_shape
-        self._first = Tile(shape, sizes, (0,) * len(shape))
+        self._first = Tile.first(shape, sizes)
         self._counts = self._first.counts
         # Columns multiply faster. Turning the keys pays only if several rows of tiles read them.
         self.key_layout = KEY_COLUMNS if self._counts[-2] > 1 else KEYS
@@ -143,26 +149,39 @@ class Walk:
             return step(carry, self._first)
 
         def body(index: Array, carry: Carry) -> Carry:
-            numbers = (index // math.prod(counts[i + 1 :]) % n for i, n in enumerate(counts))
-            return step(carry, self._first._replace(numbers=(*numbers, 0)))
+            row = self._first
+            for axis, count in reversed(list(enumerate(counts))):
+                if count > 1:  # Unlike `%` and `//`, each of these is one instruction.
+                    row = row.moved(axis, lax.rem(index, np.int32(count)))
+                    index = lax.div(index, np.int32(count))
+            return step(carry, row)
 
         return lax.fori_loop(np.int32(0), np.int32(math.prod(counts)), body, carry)
 
     def tiles(self, row: Tile, step: Callable[[Carry, Tile], Carry], carry: Carry) -> Carry:
         if (count := self._counts[-1]) == 1:
             return step(carry, row)
-        order, length = jnp.arange(count, dtype=np.int32), jnp.int32(count)
-        if self._visible is not None:
-            # The flags have one entry per tile along the queries and the keys.
-            grid = Tile(
-                (*row.shape[:-2], *self._counts[-2:]), (*row.sizes[:-2], 1, count), row.numbers
-            )
-            flags = grid.take(self._visible).reshape(-1, count).any(0)
-            order, length = jnp.argsort(~flags, stable=True), flags.sum(dtype=np.int32)
+        following = self._following(row)
+
+        def body(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
+            number, carry = state
+            return following(number), step(carry, row.moved(-1, number))
+
         with jax.named_scope("visible_tiles"):
-            return lax.fori_loop(
-                np.int32(0), length, lambda i, c: step(c, row.at_keys(order[i])), carry
-            )
+            start = following(jnp.int32(-1)), carry
+            return lax.while_loop(lambda state: state[0] < count, body, start)[1]
+
+    def _following(self, row: Tile) -> Callable[[Array], Array]:
+        """Returns a function from a tile's number to that of the row's next visible one."""
+        if self._visible is None:
+            return lambda number: number + 1
+        # The flags have one entry per tile along the queries and the keys.
+        count = self._counts[-1]
+        starts = *row.starts[:-2], *row.numbers[-2:]
+        grid = row._replace(sizes=(*row.sizes[:-2], 1, count), starts=starts)
+        flags = grid.take(self._visible).reshape(-1, count).any(0)
+        numbers = jnp.arange(count, dtype=np.int32)
+        return lambda number: jnp.min(numbers, where=flags & (numbers > number), initial=count)
 
     def _find_visible(self, rules: Rules, bias: Array | None) -> Array:
         """Flags the tiles that may hold a visible score, for each lane that is walked apart."""
@@ -172,9 +191,7 @@ class Walk:
         keys = numbers_along(shape, -1)
 
         def in_row(number: Array) -> Array:
-            strip = Tile(
-                shape, (*shape[:-2], sizes[-2], shape[-1]), (*[0] * len(sizes[2:]), number, 0)
-            )
+            strip = Tile.first(shape, (*shape[:-2], sizes[-2], shape[-1])).moved(-2, number)
             its, its_bias = jax.tree.map(strip.take, (rules, bias))
             # The widest bounds stand for all, so that they need no pass over the strip.
             its = its._replace(
