@@ -24,7 +24,7 @@ from jaxops._base.compiling import always_jit, operator_scope
 from jaxops._base.opaque import Dims, batched_by
 from jaxops._base.sharding import with_auto_axes
 from jaxops._base.types import Axes, Input, Real, Shape, Tree
-from jaxops._math.moments import Span, Standardizer, measure_rows, standardized_sum, two_sums
+from jaxops._math.moments import Span, Standardizer, measure_rows, norm_sums
 
 
 class Layout(NamedTuple):
@@ -66,25 +66,18 @@ def pull_norm(
     RMS has no `sum(h)`. If the statistics come only from the `counted` entries, the others have
     only `h / s`.
     """
-    shared = tuple(axis for axis in constant if axis in span.axes)  # The statistics are too.
     size = span.size(z) if counted is None else span.reduce(row_sum, cast(counted, z.dtype))
     standardize = span.spread(rows, z)
 
     def share_of(total: Array) -> Array:
         return only_where(span.spread(total / size, z), counted, 0)
 
-    g_sums, products = g, g * standardize.deviation(z)
-    if shared:
-        g_sums, products = two_sums(g_sums, products, axes=shared)
-    h, moment = g if scale is None else g * scale, span.sum(products, scale)
-    d_scale = standardized_sum(products, g_sums, standardize, axes=constant)
-    if rows.drift is not None:
-        level = span.sum(g_sums, scale)
-        h, moment = h - share_of(level), moment - level * rows.drift
-    alignment = moment * rows.gain
+    level, alignment, d_scale, d_bias = norm_sums(z, g, scale, rows, span=span, constant=constant)
+    h = g if scale is None else g * scale
+    h = h if level is None else h - share_of(level)
     d_z = standardize.over_spread(h - standardize(z) * share_of(alignment))
     d_epsilon = rows.over_spread(rows.over_spread(-0.5 * alignment))
-    return d_z, d_scale, row_sum(g_sums, constant), d_epsilon
+    return d_z, d_scale, d_bias, d_epsilon
 
 
 def _batch(

@@ -89,12 +89,37 @@ class Standardizer(NamedTuple):
         return x * self.gain * self.unit
 
 
+class NormSums(NamedTuple):
+    """What a norm's backward pass sums, with `u` the standardised row and `h = scale * g`."""
+
+    level: Array | None  # Each row's sum of `h`. RMS has no use for it.
+    alignment: Array  # Each row's sum of `h * u`.
+    d_scale: Array
+    d_bias: Array
+
+
+def presummed(g: Array, products: Array, span: Span, constant: Axes) -> tuple[Array, Array]:
+    """Sums along the axes on which neither the statistics nor the parameters change."""
+    shared = tuple(axis for axis in constant if axis in span.axes)
+    return two_sums(g, products, axes=shared) if shared else (g, products)
+
+
 @Dispatched
-def standardized_sum(products: Array, g: Array, rows: Standardizer, *, axes: Axes) -> Array:
-    """Returns the sum of `g * rows(z)`, from the `products` of `g` and `rows.deviation(z)`."""
-    return row_sum(
-        (products if rows.drift is None else products - g * rows.drift) * rows.gain, axes
-    )
+def norm_sums(
+    z: Array, g: Array, scale: Array | None, rows: Standardizer, *, span: Span, constant: Axes
+) -> NormSums:
+    """The parameters do not change along the `constant` axes.
+
+    It applies the drift and the gain after the sums, which lets a GPU take them all in one kernel.
+    """
+    spread = span.spread(rows, z)
+    g, products = presummed(g, g * spread.deviation(z), span, constant)
+    level, moment = None, span.sum(products, scale)
+    if rows.drift is not None and spread.drift is not None:
+        level = span.sum(g, scale)
+        moment, products = moment - level * rows.drift, products - g * spread.drift
+    d_scale = row_sum(products * spread.gain, constant)
+    return NormSums(level, moment * rows.gain, d_scale, row_sum(g, constant))
 
 
 def moments_around(z: Array, rough: Standardizer, span: Span) -> tuple[Array, Array]:

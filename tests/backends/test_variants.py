@@ -30,7 +30,7 @@ CALLERS = {
     "softmax": "softmax_value softmax_forward pull_softmax",
     "log_softmax": "log_softmax_forward log_softmax_backward cotangent_sum exponentials",
     "rms_norm": "measure_rows",
-    "layer_norm": "weighted_sum standardized_sum",
+    "layer_norm": "weighted_sum norm_sums",
     "nll_loss": "class_indices before_a_sum",
     "relu": "above_zero",
     "hard_sigmoid": "clipped_sum",

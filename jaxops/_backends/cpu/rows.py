@@ -21,11 +21,13 @@ from jaxops._math.denominators import (
     rival_sum,
 )
 from jaxops._math.moments import (
+    NormSums,
     Span,
     Standardizer,
     measure_part,
     measure_rows,
-    standardized_sum,
+    norm_sums,
+    presummed,
     weighted_sum,
 )
 
@@ -125,9 +127,13 @@ def _weighted_sum(x: Array, weights: Array | None, *, axes: Axes) -> Array:
     return lax.expand_dims(lax.dot_general(vector, x, (pairs, ((), ())), "highest"), axes)
 
 
-@standardized_sum.variant("cpu")
-def _standardized_sum(products: Array, g: Array, rows: Standardizer, *, axes: Axes) -> Array:
-    total = weighted_sum(products, rows.gain, axes=axes)
-    if rows.drift is None:
-        return total
-    return total - weighted_sum(g, rows.gain * rows.drift, axes=axes)
+@norm_sums.variant("cpu")
+def _norm_sums(
+    z: Array, g: Array, scale: Array | None, rows: Standardizer, *, span: Span, constant: Axes
+) -> NormSums:
+    """Standardises first. That spares two weighted sums, each of which XLA compiles anew."""
+    g, products = presummed(g, g * span.spread(rows, z)(z), span, constant)
+    level = None if rows.drift is None else span.sum(g, scale)
+    return NormSums(
+        level, span.sum(products, scale), *(row_sum(x, constant) for x in (products, g))
+    )
