@@ -42,7 +42,7 @@ _AROUND_ROOT_64 = (
 
 
 def _shifted_size(y: Array) -> Array:
-    """Returns `|y| * 2**_SHIFT`, also for a subnormal number, which XLA would take for 0."""
+    """Returns `|y| * 2**_SHIFT`, also for a subnormal number, which arithmetic may take for 0."""
     info, size = jnp.finfo(y.dtype), jnp.abs(y)
     if is_plain():  # An exporter cannot read bits.
         return size * 2.0**_SHIFT
