@@ -114,6 +114,7 @@ def test_the_formulas_for_accelerators(row):
         return y, *pull(jnp.ones_like(y))
 
     x = sweep(row, np.float32, 20_000)
+    x = x[(x == 0) | ~(abs(x) < np.finfo(x.dtype).tiny)]  # Unlike a GPU, a CPU takes these for 0.
     results = lowered_for("cuda", both)(x)
     for result, truth, bound in zip(results, exact(row, x), (4 + 8, 12 + 8), strict=True):
         assert ulps(np.asarray(result), truth).max() <= bound
