@@ -5,7 +5,7 @@ import statistics
 
 from matplotlib.figure import Figure
 
-from benchmarks import core_operators, device, speed
+from benchmarks import core_operators, device, first_step, speed
 from benchmarks.offline.targets import TARGETS
 from benchmarks.tables import (
     comparison,
@@ -151,6 +151,29 @@ def sizes():
     return pages.table(header, map(line, speed.CORE))
 
 
+def first_steps():
+    runs = {name: json.loads(path.read_text()) for name, path in first_step.RESULTS.items()}
+
+    def cells(found):
+        if found is None:
+            return ["", ""]
+        phases = [f"{phase}_seconds" for phase in first_step.PHASES]
+        shown = phases if phases[0] in found["stock"] else ["seconds"]
+        both = (" + ".join(f"{facts[part]:.2f}" for part in shown) for facts in found.values())
+        return [f"{1 / speedup(found):.2f}", ", against ".join(both)]
+
+    def line(name):
+        return [name, *(cell for run in runs.values() for cell in cells(run["results"].get(name)))]
+
+    header = ["Work", "CPU: our time over stock's", "Seconds", "H100's compiler", "Seconds"]
+    on_cpu, for_h100 = (
+        f"{about['cores']} cores of an {about['processor']} with JAX {about['versions']['jax']}"
+        for about in (run["machine"] for run in runs.values())
+    )
+    table = pages.table(header, map(line, runs["cpu"]["results"]))
+    return f"{table}\n\nThe CPU's compiler ran on {on_cpu}, and the H100's on {for_h100}."
+
+
 def core():
     def line(name, in_float32, in_bfloat16):
         both = FOUND[f"{name} {in_float32}"], FOUND[f"{name} {in_bfloat16}"]
@@ -226,7 +249,7 @@ def plot():
 
 if __name__ == "__main__":
     on_accelerators = devices, contexts, modelled_steps, modelled_meshes, modelled_attention
-    on_cpus = real_models, machine, sizes, models, losses, skipping, attention
+    on_cpus = real_models, machine, first_steps, sizes, models, losses, skipping, attention
     for section in (*on_accelerators, *on_cpus):
         pages.fill(pages.DOCS / "performance.md", section.__name__, section())
     for section in (core, headlines):

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from benchmarks import llama
+from benchmarks import first_step, llama
 from benchmarks.work import Work
 from catalog import samples
 from catalog.operators import races
@@ -37,3 +37,12 @@ def test_every_side_of_the_llama_gives_the_same_loss():
     work = llama.step("default", "checkpointed", sizes=llama.SMALL)
     losses = [jax.tree.leaves(found)[0] for found in results_by_side(work).values()]
     assert_close(losses, losses[:1] * 4, 2**-7)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("build", [first_step.linen_gpt, first_step.nnx_gpt])
+def test_both_sides_of_a_first_step_give_the_same_loss(build, monkeypatch):
+    for name, size in {"LAYERS": 1, "WIDTH": 24, "WORDS": 50}.items():
+        monkeypatch.setattr(first_step, name, size)
+    sides = (build(5, side, "float32") for side in ("jaxops", "stock"))
+    assert_close(*(quick_jit(loss)(*samples.drawn(arguments)) for loss, *arguments in sides), 1e-5)
