@@ -109,6 +109,16 @@ def test_random_options_in_tiny_tiles(seed):
         check_call(arrays, static, 2**-6 if is_half else 1e-5)
 
 
+def test_heads_and_sequences_that_see_different_tiles():
+    rng = np.random.default_rng(0)
+    arrays = {
+        name: normal(rng, 2, 6, heads, 4) for name, heads in zip(FLOATS[:3], (4, 2, 2), strict=True)
+    }
+    arrays["mask"] = np.arange(6) // 2 == rng.integers(0, 3, (2, 4, 6, 1))
+    with running_like("tpu"), tiny_tiles(2, 2, splits_lanes=True):
+        check_call(arrays, {})
+
+
 def test_a_window_in_tiny_tiles():
     arrays = dict(zip(FLOATS, normal(np.random.default_rng(0), 3, 23, 1, 2), strict=False))
     with tiny_tiles(5, 2, splits_lanes=False):
