@@ -263,7 +263,7 @@ STOCK += " leaky_relu hard_sigmoid hard_silu hard_tanh selu gelu squareplus mish
 STOCK += " log_softmax standardize logsumexp"
 
 
-@pytest.mark.parametrize("name", [case(name, always=name == "softplus") for name in STOCK.split()])
+@pytest.mark.parametrize("name", [case(name, always=name == "gelu") for name in STOCK.split()])
 def test_no_false_alarm_on_jax_nn(name):
     assert set(check_operator(getattr(jax.nn, name), WITH_KINKS).outcomes) == CHECKS
 

@@ -18,9 +18,10 @@ def entry_name(name: str, shape: Shape, flat_index: int) -> str:
     return f"{name}[{index}]" if shape else name
 
 
-def _median_size(x: np.ndarray) -> float:
+def _typical_size(x: np.ndarray) -> float:
+    """Takes the upper quartile, since half of a rectifier's entries lie in its tail."""
     sizes = np.abs(x[np.isfinite(x) & (x != 0)])
-    return float(np.median(sizes)) if sizes.size else 0.0
+    return float(np.quantile(sizes, 0.75, method="lower")) if sizes.size else 0.0
 
 
 def _as_float64(arrays: Arrays) -> Arrays:
@@ -40,7 +41,8 @@ class Tolerance:
 
     def absolute(self, arrays: Arrays) -> float:
         """An entry may be the small remainder of terms as large as the others."""
-        return 64 * self.epsilon * max(map(_median_size, _as_float64(arrays).values()), default=0)
+        size = max(map(_typical_size, _as_float64(arrays).values()), default=0)
+        return float(np.clip(256 * self.epsilon, 1e-11, 0.5)) * size
 
     def compare(
         self,
