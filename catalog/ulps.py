@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax
-import jax.experimental
 import jax.numpy as jnp
 import mpmath
 import numpy as np
@@ -20,10 +19,6 @@ class Exact(NamedTuple):
     head: np.ndarray
     tail: np.ndarray | float = 0.0
     condition: np.ndarray | float = 1.0
-
-
-def x64(enabled=True):
-    return (jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64)(enabled)
 
 
 def allowed_ulps(dtype):
@@ -55,7 +50,7 @@ def value_and_slope(function, x):
         y, pull = jax.vjp(function, x)
         return y, pull(jnp.ones_like(y))[0]
 
-    with x64(x.dtype == np.float64):
+    with jax.enable_x64(x.dtype == np.float64):
         return jax.device_get(jax.jit(both)(x))
 
 

@@ -163,11 +163,9 @@ def dot_product_attention(
     accelerator without cuDNN while its scores take at most 2 GiB a device.
     """
     arguments: dict[str, _typing.Any] = dict(locals())
-    del arguments["return_residual"]
-    if implementation == "cudnn" or (found := _attention_or_none(**arguments)) is None:
-        # JAX 0.7 has no such argument.
-        asked: _typing.Any = {"return_residual": True} if return_residual else {}
-        return _jax.nn.dot_product_attention(**arguments | asked)
+    shared = {name: value for name, value in arguments.items() if name != "return_residual"}
+    if implementation == "cudnn" or (found := _attention_or_none(**shared)) is None:
+        return _jax.nn.dot_product_attention(**arguments)
     result, residual = found
     return (result, residual.astype(result.dtype)) if return_residual else result
 

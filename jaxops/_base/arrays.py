@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core.primitives import convert_element_type_p
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._base import compat
 from jaxops._base.settings import is_plain
 from jaxops._base.types import Axes
 
@@ -43,7 +43,9 @@ def rounded_to(x: Array, dtype: np.dtype | None) -> Array:
 
 def keep_weak(y: Array, *inputs: ArrayLike) -> Array:
     """Returns `y`, weakly typed if all the inputs are."""
-    return compat.as_weak(y) if all(jax.typeof(x).weak_type for x in inputs) else y
+    if not all(jax.typeof(x).weak_type for x in inputs):
+        return y
+    return convert_element_type_p.bind(y, new_dtype=y.dtype, weak_type=True, sharding=None)
 
 
 def with_rank(x: Array, rank: int) -> Array:

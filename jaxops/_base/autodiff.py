@@ -17,7 +17,6 @@ from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.interpreters import ad, batching
 
-from jaxops._base import compat
 from jaxops._base.arrays import cast, with_rank
 from jaxops._base.checks import is_inexact
 from jaxops._base.compiling import is_jit_disabled
@@ -69,11 +68,10 @@ def apply_rule(forward: Forward, backward: Backward, *operands: Tree) -> Tree:
         types = [jax.typeof(primal) for primal in primals]
 
         def fwd(*leaves: CustomVJPPrimal) -> tuple[Tree, Tree]:
-            result, saved = forward(wanted, *tree.unflatten(jnp.asarray(x.value) for x in leaves))
-            return result, compat.pack_keys(saved)
+            return forward(wanted, *tree.unflatten(jnp.asarray(x.value) for x in leaves))
 
         def bwd(saved: Tree, cotangent: Tree) -> tuple[Array | None, ...]:
-            found = backward(wanted, compat.unpack_keys(saved), floats_only(cotangent))
+            found = backward(wanted, saved, floats_only(cotangent))
             found = per_leaf(tuple(found), wanted)
             return tuple(
                 _reduce_to(aval, gradient) if flag and gradient is not None else None
@@ -109,7 +107,7 @@ def _reduce_to(aval: Aval, cotangent: Array) -> Array:
             lambda t: with_rank(cast(t, ones.dtype), ones.ndim) * ones, aval
         )(cotangent)
     if aval.sharding.mesh.explicit_axes and jax.typeof(cotangent).sharding != aval.sharding:
-        cotangent = compat.reshard(cotangent, aval.sharding)
+        cotangent = jax.reshard(cotangent, aval.sharding)
     return cast(cotangent, aval.dtype)
 
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
 from jaxops._base import compat
@@ -209,8 +209,11 @@ def _transpose(
 
 
 def _batch(
-    leaves: Sequence[Array], dims: Dims, *, call: Call, **_: object
-) -> tuple[list[Array], list[int]]:
+    _: object, leaves: Sequence[Array], dims: Dims, *, call: Call, **params: object
+) -> tuple[list[Array], list[int | None]]:
+    if all(dim is None for dim in dims):
+        results = _opaque_p.bind(*leaves, call=call, **params)
+        return results, [None] * len(results)
     results = jax.tree.leaves(call.function.batch(call, leaves, tuple(dims)))
     return results, [0] * len(results)
 
@@ -218,7 +221,7 @@ def _batch(
 # On its own, as under `disable_jit`, it runs the plain form, which is right on any device.
 _opaque_p = call_primitive("opaque", _evaluate)
 _opaque_p.def_impl(lambda *xs, **kw: always_jit()(functools.partial(_evaluate, **kw))(*xs))
-compat.register_batcher(_opaque_p, _batch)
+batching.fancy_primitive_batchers[_opaque_p] = _batch
 _opaque_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
 ad.primitive_jvps[_opaque_p] = lambda *args, call, **_: call.function.jvp(call, *args)
 ad.primitive_transposes[_opaque_p] = _transpose

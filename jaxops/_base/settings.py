@@ -7,7 +7,6 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
-from jaxops._base import compat
 from jaxops._base.types import Function
 
 Settings = tuple[Hashable, ...]
@@ -17,7 +16,7 @@ _SETTERS: dict[str, Function] = {
     "jax_default_matmul_precision": jax.default_matmul_precision,
     "jax_default_prng_impl": jax.default_prng_impl,
     "jax_disable_jit": jax.disable_jit,
-    "jax_enable_x64": compat.enable_x64,
+    "jax_enable_x64": jax.enable_x64,
     "jax_threefry_partitionable": jax.threefry_partitionable,
 }
 plain_mode = jax.make_user_context(False)  # JAX keeps a trace for each of its values.

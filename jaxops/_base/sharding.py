@@ -7,7 +7,6 @@ import jax
 from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxops._base import compat
 from jaxops._base.settings import devices_in_use
 from jaxops._base.types import Function, Shape, Tree
 
@@ -42,7 +41,7 @@ def also_split_as(x: Array, *names: Sequence[Hashable]) -> Array:
     own = explicit_names(x)
     if tuple(spec := joint_spec(own, *names)) == own:
         return x
-    return compat.reshard(x, NamedSharding(jax.typeof(x).sharding.mesh, spec))
+    return jax.reshard(x, NamedSharding(jax.typeof(x).sharding.mesh, spec))
 
 
 def _mesh_of(*arrays: Array) -> AbstractMesh | None:
@@ -131,9 +130,7 @@ def without_reduced_axes(x: Array) -> Array:
     sharding = jax.typeof(x).sharding
     if not sharding.spec.reduced:
         return x
-    return compat.reshard(
-        x, NamedSharding(sharding.mesh, sharding.spec.update(reduced=frozenset()))
-    )
+    return jax.reshard(x, NamedSharding(sharding.mesh, sharding.spec.update(reduced=frozenset())))
 
 
 def sharded_as(sharding: NamedSharding | None, f: Callable[..., Array], *args: Array) -> Array:
@@ -145,13 +142,18 @@ def sharded_as(sharding: NamedSharding | None, f: Callable[..., Array], *args: A
     )
 
 
+def varying_axes(x: Array) -> frozenset[Hashable]:
+    """Returns the `shard_map` axes along which `x` differs from shard to shard."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
 def vary_together(arrays: Sequence[Array]) -> list[Array]:
     """Gives all arrays the same varying axes of `shard_map`. JAX then sums their gradients."""
-    every_axis = frozenset().union(*map(compat.varying_axes, arrays))
+    every_axis = frozenset().union(*map(varying_axes, arrays))
 
     def vary(x: Array) -> Array:
-        missing = tuple(sorted(every_axis - compat.varying_axes(x), key=str))
-        return compat.mark_varying(x, missing) if missing else x
+        missing = tuple(sorted(every_axis - varying_axes(x), key=str))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
 
     return [vary(x) for x in arrays]
 

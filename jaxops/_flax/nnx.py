@@ -10,19 +10,18 @@ import numpy as np
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype as flax_promote_dtype
 from flax.typing import Dtype, Initializer, PrecisionLike
-from jax import Array
+from jax import Array, reshard
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops._activations.piecewise import hard_sigmoid
 from jaxops._activations.rectifiers import DEFAULT_SLOPE, choose_slope, leaky_relu
 from jaxops._activations.smooth import softplus
 from jaxops._base.checks import as_array
-from jaxops._base.compat import reshard
 from jaxops._base.elementwise import Keep
 from jaxops._base.settings import is_plain
 from jaxops._base.types import Function, Input
 from jaxops._dropout import dropout
-from jaxops._flax import compat, head, norms, settings, shared
+from jaxops._flax import head, norms, settings, shared
 from jaxops._flax.stand_ins import StandIn, attend_like, look_up_like_flax, with_signature_of
 from jaxops._heads.options import Optimize
 from jaxops._losses.binary import binary_cross_entropy_with_logits
@@ -144,7 +143,9 @@ class PReLU(nnx.PReLU, StandIn):
     def __call__(self, inputs: Input) -> Array:
         if is_plain() and self.num_features is None:
             return super().__call__(inputs)
-        inputs, slopes = compat.promote_for_prelu(self, inputs, self.negative_slope[...])
+        slopes = self.negative_slope[...]
+        if self.dtype is not None:
+            inputs, slopes = self.promote_dtype((inputs, slopes), dtype=self.dtype)
         shared.check_features(inputs, self.num_features)
         return leaky_relu(inputs, slopes)
 
@@ -206,7 +207,8 @@ class _Dropping(_Stochastic):
         rate: Input | None = None,
     ) -> Array:
         if isinstance(self, Dropout) and shared.drops_as_flax(self, deterministic, rate):
-            return super().__call__(inputs, **shared.given(deterministic=deterministic, rngs=rngs))
+            flag: Any = deterministic  # It is not traced here.
+            return super().__call__(inputs, deterministic=flag, rngs=rngs)
         mode, next_key = self._mode_and_keys(deterministic, rngs)
         return shared.drop(self._function, self, inputs, rate, mode, next_key)
 
@@ -254,7 +256,9 @@ def _value(parameter: Any) -> Array | None:
 
 def _norm_operands(module: Any, x: Input, *parameters: Any) -> tuple[Any, ...]:
     operands = (as_array("x", x), *map(_value, parameters))
-    return compat.promote_for_norm(module, flax_promote_dtype, operands)
+    if module.promote_dtype is flax_promote_dtype and module.dtype is None:
+        return operands  # It would only widen them.
+    return module.promote_dtype(operands, dtype=module.dtype)
 
 
 class RMSNorm(nnx.RMSNorm, StandIn):
@@ -271,7 +275,7 @@ class RMSNorm(nnx.RMSNorm, StandIn):
 
     def __call__(self, x: Input, mask: Array | None = None) -> Array:
         if is_plain() and check_offset(self.scale_offset) is None:
-            return super().__call__(x, **shared.given(mask=mask))
+            return super().__call__(x, mask=mask)
         x, scale = _norm_operands(self, x, self.scale)
         return norms.rms_norm(self, x, scale, mask)
 
@@ -281,7 +285,7 @@ class LayerNorm(nnx.LayerNorm, StandIn):
 
     def __call__(self, x: Input, *, mask: Array | None = None) -> Array:
         if is_plain():
-            return super().__call__(x, **shared.given(mask=mask))
+            return super().__call__(x, mask=mask)
         x, scale, bias = _norm_operands(self, x, self.scale, self.bias)
         return norms.layer_norm(self, x, scale, bias, mask)
 
@@ -291,7 +295,7 @@ class GroupNorm(nnx.GroupNorm, StandIn):
 
     def __call__(self, x: Input, *, mask: Array | None = None) -> Array:
         if is_plain() and self.reduction_axes is None:  # With others, Flax's mixes up its groups.
-            return super().__call__(x, **shared.given(mask=mask))
+            return super().__call__(x, mask=mask)
         x, scale, bias = _norm_operands(self, x, self.scale, self.bias)
         return norms.group_norm(self, x, scale, bias, mask, self.num_groups)
 
@@ -334,7 +338,7 @@ class Embed(nnx.Embed, StandIn):
         if self.promote_dtype is not flax_promote_dtype:
             (table,), dtype = self.promote_dtype((table,), dtype=dtype, inexact=False), None
         if (rows := look_up_like_flax(table, inputs, dtype)) is None:
-            return super().__call__(inputs, **shared.given(out_sharding=out_sharding))
+            return super().__call__(inputs, out_sharding=out_sharding)
         return rows if out_sharding is None else reshard(rows, out_sharding)
 
 

@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._base import compat
 from jaxops._base.arrays import cast, mapped_axis_first, with_rank
 from jaxops._base.autodiff import apply_rule
 from jaxops._base.compiling import logger
 from jaxops._base.opaque import batched_by, in_order
 from jaxops._base.settings import is_plain
-from jaxops._base.sharding import unsharded_along, vary_together, visible_devices
+from jaxops._base.sharding import unsharded_along, vary_together, varying_axes, visible_devices
 from jaxops._base.trees import any_leaf, flatten
 from jaxops._base.types import Tree
 from jaxops._heads.backward import multiply_out, recompute
@@ -49,7 +48,7 @@ def fused(
     if (axis_name := options.classes.axis_name) is None:
         return run(options=options)
     first = lax.axis_index(axis_name) == 0
-    results = run(options=options._replace(tracks_shards=bool(compat.varying_axes(first))))
+    results = run(options=options._replace(tracks_shards=bool(varying_axes(first))))
     # Every shard has found the same. This tells `shard_map` so, without a rounding.
     return lax.psum(jax.tree.map(lambda r: jnp.where(first, r, 0), results), axis_name)
 

@@ -6,7 +6,6 @@ import functools
 import jax
 import numpy as np
 
-from jaxops._base import compat
 from jaxops._testing.comparing import Mismatch
 from jaxops._testing.compiling import quick_jit
 from jaxops._testing.differences import GradientTest, random_signed
@@ -38,7 +37,7 @@ def value(subject: Subject) -> str:
 
     def exact(point: Arrays) -> Arrays:
         if not subject.draws_at_random:
-            with compat.enable_x64(True), contextlib.suppress(TypeError):  # It may refuse float64.
+            with jax.enable_x64(True), contextlib.suppress(TypeError):  # It may refuse float64.
                 return reference(on_device(with_floats_as(np.float64, point)))
         return reference(on_device(point))
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._base import compat
 from jaxops._base.arrays import working_dtype
 from jaxops._base.types import Function
 from jaxops._testing.comparing import Tolerance
@@ -113,7 +112,7 @@ class Subject:
 
     @functools.cached_property
     def _takes_float64(self) -> bool:
-        with compat.enable_x64(True):
+        with jax.enable_x64(True):
             try:
                 jax.eval_shape(self.f, with_floats_as(np.float64, self.point))
             except (TypeError, ValueError):
@@ -126,7 +125,7 @@ class Subject:
         if not self._takes_float64:
             yield point
             return
-        with compat.enable_x64(True):
+        with jax.enable_x64(True):
             yield with_floats_as(np.float64, point)
 
     def neighbours(self) -> Iterator[Arrays]:

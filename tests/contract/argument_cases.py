@@ -244,7 +244,7 @@ FUNCTIONS = [_of_function(*row) for row in _BY_HAND] + [
 
 def _standing_in(home, stock, name, *cases):
     ours, theirs = getattr(home, name), getattr(stock, name)
-    parameters = parameters_of(ours) & parameters_of(theirs)  # An older JAX has fewer.
+    parameters = parameters_of(ours) & parameters_of(theirs)
     return Subject(f"{home.__name__}.{name}", parameters, ours, theirs, list(cases))
 
 

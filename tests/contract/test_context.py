@@ -13,7 +13,6 @@ from jax.sharding import PartitionSpec as P
 from catalog.definitions import is_float
 from catalog.operators import BATCH, OPERATORS
 from catalog.probe import Probe, S, T
-from catalog.ulps import x64
 from jaxops._testing.compiling import quick_jit
 from tests.contract.meshes import mesh_of, placed, specs_of
 from tests.contract.results import results_of
@@ -21,9 +20,6 @@ from tests.contract.rows import ONE_PER_MECHANISM, assert_close, each, every_ope
 
 pytestmark = pytest.mark.thorough
 WRAPPERS = {"plain": lambda f: f, "jit": jax.jit, "checkpoint": jax.checkpoint}
-has_reduced_arrays = pytest.mark.skipif(
-    not hasattr(jax, "reshard"), reason="this JAX cannot differentiate them"
-)
 
 
 def check_gradients(op, function, mesh):
@@ -35,7 +31,6 @@ def check_gradients(op, function, mesh):
     assert_close(probe.slopes_from(gradients), [probe.expected(S), probe.expected(T)])
 
 
-@has_reduced_arrays
 @each(OPERATORS, always={*ONE_PER_MECHANISM, "embed"})
 def test_reduced_arrays_get_one_devices_gradient(op):
     """What has a batch axis is reduced along the mesh's other axis."""
@@ -49,7 +44,6 @@ def test_reduced_arrays_get_one_devices_gradient(op):
     check_gradients(op, lambda a: op(jax.tree.map(reduced, a)), mesh_of(AxisType.Explicit))
 
 
-@has_reduced_arrays
 @every_operator_on_request
 def test_partly_manual_shard_map(op):
     """Both shards get every argument whole, scaled by a 1 that differs in type between them."""
@@ -101,7 +95,11 @@ def test_matmul_precision_reaches_the_backward_pass(op, wrapper):
 @pytest.mark.parametrize("wrapper", ["plain", "jit"])
 @pytest.mark.parametrize(
     "setting",
-    [x64, lambda: jax.threefry_partitionable(False), lambda: jax.default_prng_impl("rbg")],
+    [
+        jax.enable_x64,
+        lambda: jax.threefry_partitionable(False),
+        lambda: jax.default_prng_impl("rbg"),
+    ],
     ids=["x64", "threefry", "rbg"],
 )
 def test_both_passes_draw_the_same_numbers(op, wrapper, setting):

@@ -14,7 +14,6 @@ from jax.sharding import PartitionSpec as P
 
 from catalog import samples
 from catalog.operators import OPERATORS
-from catalog.ulps import x64
 from jaxops._testing.compiling import quick_jit
 
 # These peers compute another function, or draw other numbers.
@@ -125,7 +124,7 @@ def test_a_random_program(seed):
     kind = rng.choice(["elementwise", "rows", "loss", "head"])
     op = rng.choice([op for op in ROWS if op.kind == kind])
     dtype = str(rng.choice(["float32", "float32", "float64", "bfloat16"]))
-    axis_type = rng.choice([None, AxisType.Auto, *[AxisType.Explicit] * hasattr(jax, "reshard")])
+    axis_type = rng.choice([None, AxisType.Auto, AxisType.Explicit])
     # XLA's CPU compiler aborts on a bfloat16 `psum` in a partly manual `shard_map`.
     half = dtype == "bfloat16"
     stack = draw_stack(rng, 1 if half else 2, axis_type is not None and not half)
@@ -136,7 +135,7 @@ def test_a_random_program(seed):
     ):
         stack = [f for f in stack if f is not shard_map]  # A limit; see docs/switching.md.
     wide = dtype == "float64" or "key" in op.arguments or rng.random() < 0.3
-    with x64(wide):
+    with jax.enable_x64(wide):
         inputs, constants = draw_arguments(rng, op, dtype)
     choices = [rng.permutation([True, *(rng.random(len(inputs) - 1) < 0.5)]) for _ in stack]
     print(
@@ -166,9 +165,9 @@ def test_a_random_program(seed):
         with context:
             return jax.device_get(quick_jit(f)(inputs))
 
-    with x64(wide):
+    with jax.enable_x64(wide):
         found = run(op.ours, inputs, constants, axis_type)
-    with x64():
+    with jax.enable_x64():
         as_wide = [
             [np.float64(a) if a.dtype == dtype else a for a in arrays]
             for arrays in (inputs, constants)

@@ -9,7 +9,6 @@ from jax import export
 from catalog.definitions import is_float, widen
 from catalog.operators import BATCH, OPERATORS
 from catalog.probe import Probe, S, T
-from catalog.ulps import x64
 from jaxops._testing.compiling import quick_jit
 from tests.contract.results import results_of, varied
 from tests.contract.rows import assert_close, each, every_operator_on_request
@@ -84,7 +83,7 @@ def test_strict_promotion_and_debug_nans(op):
 def test_float64(op):
     run, check = results_of(op)
     arguments = widen(op.arguments)
-    with x64():
+    with jax.enable_x64():
         y, gradients = results = quick_jit(run)(arguments)
         assert {a.dtype for a in (y, *gradients.values())} == {np.dtype(np.float64)}
         assert_close(y, op.reference(arguments), 1e-13)
@@ -104,7 +103,7 @@ def test_dtypes_by_eval_shape(op, dtype, wide):
     if "bias" in arguments and "kernel" in arguments:
         arguments["bias"] = arguments["bias"].astype(dtype)
     run, _ = results_of(op)
-    with x64(wide), strict():
+    with jax.enable_x64(wide), strict():
         y, gradients = jax.eval_shape(run, arguments)
     is_loss = op.kind in ("loss", "head")
     assert (y.shape, y.dtype) == (

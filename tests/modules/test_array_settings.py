@@ -12,7 +12,7 @@ import jaxops.linen
 import jaxops.nnx
 from tests.contract.rows import assert_close
 from tests.modules.array_settings import ARGUMENTS, EXPECTED, modules
-from tests.modules.releases import STORED, written_by_a_newer_flax
+from tests.modules.releases import STORED
 from tools.pages import ROOT
 
 pytestmark = pytest.mark.thorough
@@ -26,9 +26,7 @@ def results(model):
     return {name: module(*ARGUMENTS[name]) for name, module in model.items()}
 
 
-new_and_stored = pytest.mark.parametrize(
-    "is_stored", [False, pytest.param(True, marks=written_by_a_newer_flax)], ids=["new", "stored"]
-)
+new_and_stored = pytest.mark.parametrize("is_stored", [False, True], ids=["new", "stored"])
 
 
 @new_and_stored
@@ -49,7 +47,6 @@ def test_linens_jit(is_stored):
         assert_close(found, EXPECTED[name], 1e-6)
 
 
-@written_by_a_newer_flax
 @pytest.mark.parametrize("form", ["state", "pure"])
 def test_a_stored_state_loads(form):
     model = modules(jaxops.nnx, factor=2)

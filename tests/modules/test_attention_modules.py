@@ -165,8 +165,6 @@ def test_an_accelerator_keeps_stocks_code_while_its_scores_fit(platform, batch, 
 
 
 def test_a_causal_flag_and_a_mask_that_leave_a_query_no_key_under_dropout():
-    if "is_causal" not in inspect.signature(flax.nnx.dot_product_attention).parameters:
-        pytest.skip("this Flax has no such flag")
     query, key = X.reshape(2, 5, 2, 4), MEMORY.reshape(2, 7, 2, 4)
     mask = np.broadcast_to(np.arange(7) > 1, (5, 7))
     options = {"mask": mask, "is_causal": True, "dropout_rng": KEY, "dropout_rate": 0.3}

@@ -263,5 +263,5 @@ def test_a_head_inside_lora_is_refused():
     rngs = flax.nnx.Rngs(0)
     head = jaxops.nnx.LinearCrossEntropy(4, 5, rngs=rngs)
     wrapped = flax.nnx.LoRA(4, 2, 5, base_module=head, rngs=rngs)
-    with pytest.raises(TypeError, match=r"`low_rank=|'labels'"):  # An older Flax passes no labels.
+    with pytest.raises(TypeError, match="`low_rank="):
         wrapped(X, labels=np.zeros(len(X), int))

@@ -13,7 +13,7 @@ import jaxops.linen
 import jaxops.nnx
 from catalog import definitions
 from tests.modules.inputs import X
-from tests.modules.releases import STORED, written_by_a_newer_flax
+from tests.modules.releases import STORED
 
 KEY, LABELS = jax.random.key(0), np.arange(6) % 4
 CLASSES = [
@@ -67,7 +67,6 @@ def test_stored_names_load_as_todays(release):
         assert found in [getattr(home, name, None) for home in homes]
 
 
-@written_by_a_newer_flax
 @every_release
 def test_stored_modules_give_todays_results(release):
     for key, module in load("modules", release).items():

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 from catalog import attention as definition
-from catalog.ulps import x64
 from jaxops._testing.compiling import quick_jit
 
 FLOATS = ("query", "key", "value", "bias", "scale", "softcap", "sinks")
@@ -41,7 +40,7 @@ def in_float64(arrays, static):
         static = static | {"kept": definition.dropout_mask(*drawn)}
     wide = {name: np.float64(arrays[name]) for name in FLOATS if name in arrays}
     f = functools.partial(definition.dot_product_attention, **static, xp=jnp)
-    with x64():
+    with jax.enable_x64():
         return jax.device_get(quick_jit(lambda wide: with_gradients(f, arrays | wide))(wide))
 
 

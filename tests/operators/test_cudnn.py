@@ -248,7 +248,7 @@ def test_our_backward_pass_serves_a_bias_whose_gradient_the_kernel_lacks(
     is_mapped, on_double, monkeypatch
 ):
     def kernel(query, key, value, bias, mask, **options):
-        """Like that of JAX 0.7, it gives a gradient only to a bias that the batch shares."""
+        """It gives a gradient only to a bias that the batch shares."""
         refused = jax.custom_jvp(lambda bias: bias)
         refused.defjvp(raising)
         return double(query, key, value, refused(bias) if len(bias) > 1 else bias, mask, **options)
@@ -359,8 +359,6 @@ def on_all_devices(arrays):
 
 @pytest.mark.whole_contract
 def test_a_mesh_without_shardy(on_double):
-    if not hasattr(jax.config, "jax_use_shardy_partitioner"):
-        pytest.skip("this JAX has no other partitioner")
     jax.config.update("jax_use_shardy_partitioner", False)
     try:
         found = quick_jit(gradients_of())(on_all_devices(arrays_of((4,))))

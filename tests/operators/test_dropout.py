@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxops
 from catalog import definitions
-from catalog.ulps import x64
 from jaxops._testing.compiling import quick_jit
 
 KEY = np.uint32([3, 5])
@@ -27,7 +26,7 @@ def mask_of(shape, key=KEY, rate=0.5, **options):
     wide=st.booleans(),
 )
 def test_the_mask_is_bernoulli(shape, seed, rate, wide):
-    with x64(wide):
+    with jax.enable_x64(wide):
         key = jax.random.key(seed)
         assert_array_equal(mask_of(shape, key, rate), definitions.mask(key, rate, shape))
 

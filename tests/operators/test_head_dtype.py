@@ -11,7 +11,6 @@ from flax import nnx
 import jaxops
 import jaxops.nnx
 from catalog import definitions
-from catalog.ulps import x64
 from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import case
 from tests.operators.head_cases import PLANS
@@ -43,7 +42,7 @@ def test_the_operands_are_rounded_and_the_kernels_gradient_is_not(plan, dtype):
         return jaxops.linear_cross_entropy(x, kernel, labels, **options).sum()
 
     value, (d_x, gradient) = quick_jit(jax.value_and_grad(loss, (0, 1)))(x, kernel)
-    with x64():
+    with jax.enable_x64():
         exact = jax.value_and_grad(unfused, (0, 1))(
             rounded(x, dtype), rounded(kernel, dtype), labels
         )

@@ -16,7 +16,6 @@ from benchmarks.heads import LAYOUTS
 from catalog import definitions, peers
 from catalog.operators import OPERATORS
 from catalog.probe import Probe, S, T
-from catalog.ulps import x64
 from jaxops._testing.compiling import quick_jit
 from tests.contract.meshes import MOVES_DATA, largest_result
 from tests.contract.results import results_of
@@ -201,7 +200,7 @@ def plan_loss(plan):
 def test_half_precision_is_no_further_from_float64_than_unfused(plan, sizes, dtype, platform):
     """At these sizes, the logits' gradient is rounded."""
     x, kernel, labels = half_problem(*sizes, dtype)
-    with x64():
+    with jax.enable_x64():
         truth = jax.value_and_grad(peers.HEAD.stock, (0, 1))(
             np.float64(x), np.float64(kernel), labels
         )

@@ -35,8 +35,6 @@ def test_the_same_signature(name):
     ours, theirs = parameters(getattr(nn, name)), parameters(getattr(jax.nn, name))
     if name == "tanh":  # JAX's takes its operand only by position.
         ours, theirs = len(ours), len(theirs)
-    if name == "dot_product_attention":  # JAX 0.7 lacks the last one.
-        ours = ours[: max(len(theirs), len(ours) - 1)]
     assert ours == theirs
 
 
@@ -132,8 +130,6 @@ def test_attentions_residual_has_no_gradient():
 
 
 def test_attentions_residual_is_stocks():
-    if "return_residual" not in inspect.signature(jax.nn.dot_product_attention).parameters:
-        pytest.skip("this JAX has none")
     options = {"mask": np.tri(6, k=-1, dtype=bool), "return_residual": True}
     ours, stock = (
         module.dot_product_attention(*QKV, **options)[1] for module in (jaxops.nn, jax.nn)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import jaxops
 from catalog import definitions
-from catalog.ulps import x64
 from tests.platforms import every_platform, lowered_for, variants_of
 
 ROWS, WIDTH = 6, 96
@@ -115,7 +114,7 @@ def test_bfloat16_is_rounded_once(name, platform):
 
 @every_norm
 def test_float64(name):
-    with x64():
+    with jax.enable_x64():
         x = np.random.default_rng(0).normal(size=(ROWS, WIDTH))
         check(name, jax.jit(functools.partial(with_gradients, name)), x, 1e-14)
 

@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnx.backend.test.case import node as onnx_cases
 
 import jaxops
-from catalog.ulps import x64
 from jaxops._testing.compiling import quick_jit
 from tests.contract import rows
 
@@ -157,7 +156,7 @@ def test_conformance(case):
     }
     given = iter(inputs)
     inputs = [next(given) if name else None for name in node.input]
-    with x64(inputs[0].dtype == np.float64):
+    with jax.enable_x64(inputs[0].dtype == np.float64):
         run = quick_jit(lambda *inputs: ADAPTERS[node.op_type](*inputs, **attributes))
         results = jax.device_get(jax.tree.leaves(run(*inputs)))
 

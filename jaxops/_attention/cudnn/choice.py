@@ -68,7 +68,7 @@ def _obstacle(operands: Operands, call: CudnnCall, bias_gradient: bool) -> str |
         jax.eval_shape(run, operands, query)
     except Exception as raised:  # Whatever JAX or cuDNN objects to, ours still serves.
         error = f"tracing it raised {raised!r}"
-    # An older JAX gives only some shapes of bias a gradient, which is no fault to warn of.
+    # JAX may refuse a gradient to some shapes of bias, which is no fault to warn of.
     if is_trusted or only_looking.value or (error and bias_gradient):
         return error
     is_sound = passes_check(Kind.of(operands, call, bias_gradient), device)

@@ -7,13 +7,13 @@ JAX itself still turns the bits into floats.
 
 from typing import NoReturn
 
+import jax
 import numpy as np
 from jax import Array
 from jax.extend.random import define_prng_impl
 from jax.typing import DTypeLike
 
 from jaxops._backends.cpu.fusion import computed_once
-from jaxops._base import compat
 from jaxops._base.types import Shape
 from jaxops._math.random import draws_in_parts, flat_indices, successes, threefry, uniform_draws
 
@@ -34,7 +34,7 @@ def _unrolled_threefry(key: Array, width: int, shape: Shape) -> Array:
     a, b = threefry(key, *flat_indices(shape))
     if width < 64:
         return a ^ b
-    with compat.enable_x64(True):  # JAX lowers this outside the caller's `with`.
+    with jax.enable_x64(True):  # JAX lowers this outside the caller's `with`.
         return (a.astype(np.uint64) << 32) | b.astype(np.uint64)
 
 
