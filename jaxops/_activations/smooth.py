@@ -20,7 +20,6 @@ from jaxops._math.logistic import (
     Logistic,
     Swish,
     accurate_tanh,
-    silu_value,
     tanh_slope,
     x_minus_tanh,
 )
@@ -160,7 +159,7 @@ def tanh(x: Input) -> Array:
 @elementwise(alpha=FINITE)
 def _silu(x: Array, alpha: Array) -> Declared:
     swish = Swish.linear(x, alpha)
-    return silu_value(x, alpha), (swish.slope, swish.sharpening)
+    return swish.value, (swish.slope, swish.sharpening)
 
 
 @defaults_compiled_in

@@ -16,9 +16,7 @@ from jaxops._base.compiling import logger
 from jaxops._base.opaque import in_order, kept_in_memory, stays_rounded
 from jaxops._base.types import Axes, Function, Tree
 from jaxops._heads.linear import product
-from jaxops._math.logistic import silu_value
 from jaxops._math.moments import Span, Standardizer, measure_rows, two_sums
-from jaxops._math.products import zero_absorbs_inf
 from jaxops._math.special import above_zero, clipped_sum
 
 Pair = tuple[Array, Array]
@@ -124,13 +122,6 @@ def _attention_on_gpu(step: AttentionPass, *arrays: Tree, method: Method, **opti
 for _step in (attention_forward, attention_backward):
     _step.variant("tpu")(functools.partial(_attention, _step))
     _step.variant("gpu")(functools.partial(_attention_on_gpu, _step))
-
-
-@silu_value.variant("gpu")
-def _silu_value(x: Array, alpha: Array) -> Array:
-    """XLA computes so short a formula again for each use, where it would store a longer one."""
-    z = zero_absorbs_inf(alpha, x)
-    return jnp.where(z == -jnp.inf, 0, x) / (1 + jnp.exp(-z))
 
 
 @to_be_overwritten.variant("gpu")

@@ -8,14 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._base.arrays import cast, row_peak, row_sum
-from jaxops._base.opaque import Dispatched
 from jaxops._base.sharding import vary_like
 from jaxops._base.types import Axes, Function, Shape
-
-
-@Dispatched
-def class_indices(*, shape: Shape, axis: int) -> Array:
-    return lax.broadcasted_iota(np.int32, shape, axis)
 
 
 class Classes(NamedTuple):
@@ -47,7 +41,7 @@ class Classes(NamedTuple):
     def indices(self, shape: Shape) -> Array:
         """Returns each class's number, with size 1 along the other axes of `shape`."""
         axis = self.axes[0] % len(shape)
-        return class_indices(shape=self.one_row(shape), axis=axis) + self._first(shape[axis])
+        return lax.broadcasted_iota(np.int32, self.one_row(shape), axis) + self._first(shape[axis])
 
     def one_row(self, shape: Shape) -> Shape:
         """Returns `shape` with size 1 along all axes but that of the classes."""

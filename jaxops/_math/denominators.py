@@ -23,7 +23,6 @@ from jaxops._base.opaque import Dispatched, with_slope
 from jaxops._base.settings import is_plain
 from jaxops._base.types import Axes
 from jaxops._math.classes import Classes
-from jaxops._math.products import underflow_absorbs_inf
 from jaxops._math.special import exp_nonpositive, expm1_nonpositive
 
 # A term above this, in a sum under 1.5, can only be the peak's own.
@@ -52,12 +51,6 @@ def exponentials(z: Array, peak: Array, left_out: Array | None = None) -> Array:
 def rival_sum(rivals: Array, *, axes: Axes) -> Array:
     """Sums the `exponentials` that leave out the label."""
     return row_sum(rivals, axes)
-
-
-@Dispatched
-def depth_sum(e: Array, z: Array, peak: Array, *, axes: Axes) -> Array:
-    """Returns the sum of `e * (z - peak)`, for terms `e` of the denominator."""
-    return row_sum(underflow_absorbs_inf(e, centred(z, peak)), axes)
 
 
 def _up_to_half(e: Array) -> Array:

@@ -15,7 +15,6 @@ from jaxops._math.classes import Classes
 from jaxops._math.denominators import (
     SplitDenominator,
     centred,
-    depth_sum,
     existing_logits,
     exponentials,
     rival_sum,
@@ -143,7 +142,7 @@ def around_prediction(logits: Logits, labels: Array | None = None) -> PivotedSof
     found = _around(logits, peak, top, predictions)
     rest = found.denominator.rest
     others = exponentials(z, peak, logits.is_class(predictions))
-    depth = classes.across_shards(depth_sum(others, z, peak, axes=classes.axes))
+    depth = classes.sum(underflow_absorbs_inf(others, centred(z, peak)))
     depth += underflow_absorbs_inf(found.at_pivot, slope_only(centred(top, peak)))
     wrong = 1 + (rest - exp_nonpositive(centred(entry, peak)))
     return found._replace(

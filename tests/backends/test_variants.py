@@ -24,19 +24,17 @@ CALLERS = {
     "glu": "logistic_gate",
     "swiglu": "swish_gate",
     "gelu": "cubic_decay",
-    "silu": "silu_value",
     "tanh_shrink": "x_minus_tanh",
     "dropout": "uniform_draws successes",
     "softmax": "softmax_value softmax_forward pull_softmax",
     "log_softmax": "log_softmax_forward log_softmax_backward cotangent_sum exponentials",
     "rms_norm": "measure_rows",
     "layer_norm": "weighted_sum norm_sums",
-    "nll_loss": "class_indices before_a_sum",
+    "nll_loss": "before_a_sum",
     "relu": "above_zero",
     "hard_sigmoid": "clipped_sum",
     "cross_entropy": "rival_sum computed_once",
     "linear_cross_entropy": "add_outer_products",
-    "linear_log_probs(memory)": "depth_sum",
 }
 CALLER_OF = {name: BY_NAME[label] for label, names in CALLERS.items() for name in names.split()}
 

@@ -10,12 +10,10 @@ from jax import Array, lax
 from jaxops._activations.softmax import keeps_result, softmax_backward, softmax_forward
 from jaxops._backends.cpu.fusion import computed_once, in_one_loop
 from jaxops._base.arrays import cast, inverse_power_of_two, row_sum
-from jaxops._base.types import Axes, Shape
-from jaxops._math.classes import class_indices
+from jaxops._base.types import Axes
 from jaxops._math.denominators import (
     Denominator,
     cotangent_sum,
-    depth_sum,
     exponentials,
     pull_softmax,
     rival_sum,
@@ -35,12 +33,6 @@ from jaxops._math.moments import (
 @exponentials.variant("cpu")
 def _exponentials(*arrays: Array) -> Array:
     return computed_once(exponentials.plain(*arrays))
-
-
-# A fused iota counts slowly, in 64 bits.
-@class_indices.variant("cpu")
-def _class_indices(*, shape: Shape, axis: int) -> Array:
-    return computed_once(class_indices.plain(shape=shape, axis=axis))
 
 
 @cotangent_sum.variant("cpu")
@@ -76,16 +68,6 @@ def _rival_sum(rivals: Array, *, axes: Axes) -> Array:
     # `computed_once` needs a second use, or a head's logits are stored twice. So add a zero.
     first = lax.slice_in_dim(rivals, 0, 1, axis=axes[0] % rivals.ndim)
     return row_sum(rivals, axes) + jnp.minimum(first, 0)
-
-
-@depth_sum.variant("cpu")
-def _depth_sum(e: Array, z: Array, peak: Array, *, axes: Axes) -> Array:
-    """Bounds `z - peak` by minima. XLA's library sums those as it goes, but stores a `where`."""
-    largest = jnp.finfo(peak.dtype).max
-    peak = -jnp.minimum(-jnp.minimum(peak, largest), largest)  # XLA does not see a `clip` in it.
-    zero = jnp.minimum(jnp.abs(peak), 0)  # XLA would store a constant once per logit.
-    depths = -jnp.minimum(-jnp.minimum(z - peak, zero), zero + 1000)
-    return in_one_loop(row_sum(e * depths, axes))
 
 
 @measure_rows.variant("cpu")
