@@ -17,7 +17,7 @@ from jax import export
 
 import jaxops
 import jaxops.linen
-from jaxops._attention.cudnn import check, choice, passes
+from jaxops._attention.cudnn import choice, passes
 from jaxops._base.settings import assumed_platform
 from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import case
@@ -46,7 +46,7 @@ def on_double(monkeypatch, caplog):
     names = ("attention_forward", "attention_backward")
     with cpu_variants({name: functools.partial(kernel_or_cpu, name) for name in names}):
         yield lambda: sum(f"{name} runs on cuDNN" in caplog.text for name in names)
-    check.passes_check.cache_clear()
+    choice.passes_check.cache_clear()
     choice._warn_of_several_hosts.cache_clear()
     jax.clear_caches()
 
@@ -139,7 +139,7 @@ def recording(calls):
 )
 def test_the_check_gives_the_kernel_what_the_call_does(name, on_double, monkeypatch):
     arrays, static = arrays_of() | CALLS[name][0], CALLS[name][1]
-    of_call, of_check, fault_of = set(), set(), check._fault_of
+    of_call, of_check, fault_of = set(), set(), choice._fault_of
 
     def recorded_check(*kind_and_device):
         with monkeypatch.context() as patch:
@@ -147,7 +147,7 @@ def test_the_check_gives_the_kernel_what_the_call_does(name, on_double, monkeypa
             return fault_of(*kind_and_device)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", recording(of_call))
-    monkeypatch.setattr(check, "_fault_of", recorded_check)
+    monkeypatch.setattr(choice, "_fault_of", recorded_check)
     monkeypatch.setattr(choice, "_ANSWER", None)
     jax.jit(gradients_of(**static)).lower(arrays)
     assert on_double() == 2
