@@ -5,7 +5,7 @@ import functools
 from jaxops._base.opaque import Platform
 from jaxops._heads.backward import multiply_out, recompute
 from jaxops._heads.forward import sweep_tokens
-from jaxops._heads.tuning import TUNINGS, Plan, Tuning
+from jaxops._heads.plans import TUNINGS, Plan, Tuning
 
 
 def _tokens_in_a_cache(plan: Plan, hidden: int, classes: int, outputs: int) -> int:

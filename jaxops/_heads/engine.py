@@ -21,8 +21,7 @@ from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given, Objective, Operands
 from jaxops._heads.options import Options
 from jaxops._heads.packing import Packing, packing_pays, repeat_first_row
-from jaxops._heads.plans import choose_plan, padding_for
-from jaxops._heads.tuning import Plan, likely_tuning
+from jaxops._heads.plans import Plan, choose_plan, likely_tuning, padding_for
 
 
 def fused(

@@ -12,12 +12,11 @@ from jaxops._base.arrays import cast, in_float16, resized, summed_like, with_ran
 from jaxops._base.chunks import Chunk, Grouping, walk_chunks
 from jaxops._base.opaque import Dispatched, in_order
 from jaxops._base.types import Tree
-from jaxops._heads.blocks import logits_by_blocks
+from jaxops._heads.backward import logits_by_blocks
 from jaxops._heads.linear import Head, LogitGradient, Products, add_corrections, with_bias
 from jaxops._heads.objective import Given, Objective, Operands, Summary
 from jaxops._heads.options import Options
-from jaxops._heads.plans import gradient_dtype
-from jaxops._heads.tuning import PLAIN, Plan, Tuning
+from jaxops._heads.plans import PLAIN, Plan, Tuning, gradient_dtype
 from jaxops._math.logits import Logits
 
 

@@ -93,7 +93,7 @@ def program_that_calls(name):
     ],
 )
 def test_a_variant_agrees_with_the_plain_form(name, platform, monkeypatch):
-    monkeypatch.setattr("jaxops._heads.tuning._LOGITS_PER_BLOCK", 1)
+    monkeypatch.setattr("jaxops._heads.plans._LOGITS_PER_BLOCK", 1)
 
     def run(variants):
         f, arguments = program_that_calls(name)
