@@ -9,8 +9,8 @@ from jaxops._base.compiling import always_jit, operator_scope
 from jaxops._base.declarations import Declared
 from jaxops._base.elementwise import elementwise_with_options
 from jaxops._base.types import Input
-from jaxops._math import gelus
-from jaxops._math.logistic import Logistic, Swish, logistic_gate, swish_gate
+from jaxops._math import sigmoids
+from jaxops._math.sigmoids import Logistic, Swish, logistic_gate, swish_gate
 
 
 def _gated(up: Array, value: Array, slope: Array, *others: Array) -> Declared:
@@ -99,7 +99,7 @@ def _geglu(gate: Array, up: Array) -> Declared:
 
 @elementwise_with_options(name="geglu", inputs=2)
 def _tanh_geglu(gate: Array, up: Array) -> Declared:
-    return _gated(up, *swish_gate(gelus.tanh_gelu(gate)))
+    return _gated(up, *swish_gate(sigmoids.tanh_gelu(gate)))
 
 
 def geglu(gate: Input, up: Input, *, approximate: bool = True) -> Array:

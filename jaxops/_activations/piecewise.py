@@ -11,8 +11,7 @@ from jaxops._base.checks import FINITE, NONNEGATIVE, NUMBER
 from jaxops._base.declarations import Declared, Step
 from jaxops._base.elementwise import defaults_compiled_in, elementwise
 from jaxops._base.types import Input
-from jaxops._math.products import zero_absorbs_inf
-from jaxops._math.special import clipped_sum
+from jaxops._math.special import clipped_sum, zero_absorbs_inf
 
 
 @elementwise(alpha=FINITE, beta=FINITE)

@@ -15,8 +15,14 @@ from jaxops._base.elementwise import (
     keeping,
 )
 from jaxops._base.types import Input
-from jaxops._math.products import underflow_absorbs_inf, zero_absorbs_inf
-from jaxops._math.special import above_zero, below_zero, exp_nonpositive, expm1_nonpositive
+from jaxops._math.special import (
+    above_zero,
+    below_zero,
+    exp_nonpositive,
+    expm1_nonpositive,
+    underflow_absorbs_inf,
+    zero_absorbs_inf,
+)
 
 # Compared by identity, to tell an omitted `alpha` from an explicit 0.01.
 DEFAULT_SLOPE = 0.01

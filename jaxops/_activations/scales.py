@@ -12,13 +12,13 @@ from jaxops._base.declarations import Declared
 from jaxops._base.elementwise import elementwise
 from jaxops._base.settings import is_plain
 from jaxops._base.types import Input
-from jaxops._math.products import underflow_absorbs_inf
 from jaxops._math.special import (
     below_zero,
     exp_minus_abs,
     exp_nonpositive,
     expm1_nonpositive,
     log1p_unit_interval,
+    underflow_absorbs_inf,
 )
 
 _SHIFT = 64  # Below 2**-_SHIFT, `1 - exp(-z)` rounds to `z`.

@@ -15,16 +15,20 @@ from jaxops._base.elementwise import (
     keeping,
 )
 from jaxops._base.types import Input
-from jaxops._math import gelus
-from jaxops._math.logistic import (
+from jaxops._math import sigmoids
+from jaxops._math.sigmoids import (
     Logistic,
     Swish,
     accurate_tanh,
     tanh_slope,
     x_minus_tanh,
 )
-from jaxops._math.products import underflow_absorbs_inf
-from jaxops._math.special import exp_minus_abs, expm1_nonpositive, log1p_unit_interval
+from jaxops._math.special import (
+    exp_minus_abs,
+    expm1_nonpositive,
+    log1p_unit_interval,
+    underflow_absorbs_inf,
+)
 
 
 @elementwise(beta=NONZERO, threshold=NUMBER)
@@ -190,12 +194,12 @@ def silu(x: Input, *, alpha: Input = 1.0) -> Array:
 
 @elementwise
 def _gelu(x: Array) -> Declared:
-    return gelus.gelu(x), (gelus.gelu_slope(x),)
+    return sigmoids.gelu(x), (sigmoids.gelu_slope(x),)
 
 
 @elementwise_with_options(name="gelu")
 def _tanh_gelu(x: Array) -> Declared:
-    swish = gelus.tanh_gelu(x)
+    swish = sigmoids.tanh_gelu(x)
     return swish.value, (swish.slope,)
 
 

@@ -18,8 +18,8 @@ from jaxops._base.checks import as_array, as_axes, as_mask, as_real, check_broad
 from jaxops._base.compiling import always_jit, operator_scope
 from jaxops._base.opaque import Dispatched
 from jaxops._base.types import AnyArray, Axes, Input, Real, Tree
-from jaxops._math.classes import Classes
 from jaxops._math.denominators import (
+    Classes,
     Denominator,
     SplitDenominator,
     cotangent_sum,

@@ -13,7 +13,7 @@ from jax import Array
 from jaxops._base.arrays import polynomial
 from jaxops._base.opaque import Dispatched, Platform
 from jaxops._base.types import Function
-from jaxops._math.gelus import cubic_decay
+from jaxops._math.sigmoids import cubic_decay
 from jaxops._math.special import (
     exp_nonpositive,
     log1p_unit_interval,

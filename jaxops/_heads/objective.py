@@ -12,9 +12,9 @@ from jaxops._base.opaque import computed_once
 from jaxops._base.trees import all_present, any_leaf, sum_of_present
 from jaxops._base.types import Shape, Tree
 from jaxops._heads.linear import Head, LogitGradient
-from jaxops._math.classes import Classes
+from jaxops._math.denominators import Classes
 from jaxops._math.logits import Adjustment, Logits
-from jaxops._math.products import zero_absorbs_nan
+from jaxops._math.special import zero_absorbs_nan
 
 
 class Targets(NamedTuple):

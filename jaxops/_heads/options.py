@@ -25,7 +25,7 @@ from jaxops._base.settings import is_dot_general_patched
 from jaxops._base.sharding import explicit_shards, possible_devices
 from jaxops._base.types import Input, Shape
 from jaxops._heads.linear import Head, Products
-from jaxops._math.classes import Classes
+from jaxops._math.denominators import Classes
 
 Optimize = Literal["speed", "memory"] | None
 LowRank = tuple[Input, Input]

@@ -29,9 +29,14 @@ from jaxops._losses.targets import (
     unmasked,
 )
 from jaxops._losses.weights import harmless_if_unused, weigh_samples
-from jaxops._math.logistic import Logistic
-from jaxops._math.products import cleared, underflow_absorbs_inf, zero_absorbs_inf
-from jaxops._math.special import log1p_unit_interval, power_and_log
+from jaxops._math.sigmoids import Logistic
+from jaxops._math.special import (
+    cleared,
+    log1p_unit_interval,
+    power_and_log,
+    underflow_absorbs_inf,
+    zero_absorbs_inf,
+)
 
 
 def _declare(z: Array, y: Array, pos_weight: Array, weight: Array, gamma: Array | None) -> Declared:

@@ -46,11 +46,16 @@ from jaxops._losses.targets import (
     check_where,
     without_axis,
 )
-from jaxops._math.classes import Classes
-from jaxops._math.denominators import SplitDenominator, exponentials
+from jaxops._math.denominators import Classes, SplitDenominator, exponentials
 from jaxops._math.logits import Logits, PivotedSoftmax, around_label, around_prediction
-from jaxops._math.products import cleared, underflow_absorbs_inf, zero_absorbs_nan
-from jaxops._math.special import exp_nonpositive, expm1_nonpositive, power_and_log
+from jaxops._math.special import (
+    cleared,
+    exp_nonpositive,
+    expm1_nonpositive,
+    power_and_log,
+    underflow_absorbs_inf,
+    zero_absorbs_nan,
+)
 
 
 class TokenStats(NamedTuple):

@@ -43,11 +43,9 @@ from jaxops._losses.targets import (
     check_where,
     without_axis,
 )
-from jaxops._math.classes import Classes
-from jaxops._math.denominators import SplitDenominator
+from jaxops._math.denominators import Classes, SplitDenominator
 from jaxops._math.logits import Adjustment, Logits
-from jaxops._math.products import cleared, underflow_absorbs_inf
-from jaxops._math.special import exp_nonpositive, expm1_nonpositive
+from jaxops._math.special import cleared, exp_nonpositive, expm1_nonpositive, underflow_absorbs_inf
 
 _NEAR = 0.25
 # (exp(gap) - 1 - gap) / gap**2, for gaps under `_NEAR`. float32 needs the last six.

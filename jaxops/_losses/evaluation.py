@@ -20,7 +20,7 @@ from jaxops._base.types import Tree
 from jaxops._heads.objective import Given, Objective, Targets
 from jaxops._losses.targets import Reduction
 from jaxops._losses.weights import weigh_rows
-from jaxops._math.classes import Classes
+from jaxops._math.denominators import Classes
 
 # Each sample's weighted loss, the divisor of their sum or None, and the statistics or None.
 Weighted = tuple[Array, Array | None, Tree]

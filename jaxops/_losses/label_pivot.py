@@ -26,7 +26,7 @@ from jaxops._heads.objective import Given, Read, Summary
 from jaxops._losses.cross_entropy import CrossEntropy, Terms, z_loss_root
 from jaxops._math.denominators import exponentials
 from jaxops._math.logits import Logits, around_label
-from jaxops._math.products import zero_absorbs_nan
+from jaxops._math.special import zero_absorbs_nan
 
 # Overflow is too late a test: long before it, `x / (1 + S)` underflows under a small cotangent.
 _LARGEST_SUM = 2.0**40

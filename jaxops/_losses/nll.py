@@ -30,8 +30,8 @@ from jaxops._losses.targets import (
     without_axis,
 )
 from jaxops._losses.weights import weigh_rows
-from jaxops._math.classes import Classes
-from jaxops._math.products import cleared, zero_absorbs_nan
+from jaxops._math.denominators import Classes
+from jaxops._math.special import cleared, zero_absorbs_nan
 
 _LOWEST, _HIGHEST = -0.001, 1.01
 

@@ -34,7 +34,7 @@ from jaxops._losses.targets import (
     check_where,
 )
 from jaxops._losses.weights import validity_of, weigh_rows
-from jaxops._math.products import cleared, zero_absorbs_nan
+from jaxops._math.special import cleared, zero_absorbs_nan
 
 _LARGEST_SAFE = 1e18  # Activations below this cannot overflow a float32 logit by themselves.
 

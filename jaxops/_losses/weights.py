@@ -20,8 +20,8 @@ from jaxops._base.trees import all_present
 from jaxops._base.types import Shape
 from jaxops._heads.objective import Targets
 from jaxops._losses.targets import LEAST_NET_WEIGHT, SCALAR_OPTIONS, Reduction
-from jaxops._math.classes import Classes
-from jaxops._math.products import cleared
+from jaxops._math.denominators import Classes
+from jaxops._math.special import cleared
 
 
 def _same_value(a: Array, b: Array) -> Array:

@@ -11,17 +11,16 @@ from jax import Array, lax
 
 from jaxops._base.arrays import cast, slope_only, widened, working_dtype
 from jaxops._base.opaque import computed_once
-from jaxops._math.classes import Classes
 from jaxops._math.denominators import (
+    Classes,
     SplitDenominator,
     centred,
     existing_logits,
     exponentials,
     rival_sum,
 )
-from jaxops._math.logistic import accurate_tanh
-from jaxops._math.products import cleared, underflow_absorbs_inf
-from jaxops._math.special import exp_nonpositive
+from jaxops._math.sigmoids import accurate_tanh
+from jaxops._math.special import cleared, exp_nonpositive, underflow_absorbs_inf
 
 
 def capped(z: Array, softcap: Array) -> Array:

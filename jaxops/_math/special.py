@@ -1,4 +1,4 @@
-"""Exponentials, logarithms and signs, each on the range that the operators need.
+"""Exponentials, logarithms, signs and products that stay right at the edges of their range.
 
 tools/fit_polynomials.py prints the coefficients.
 """
@@ -85,3 +85,27 @@ def power_and_log(base: Array, exponent: Array) -> tuple[Array, Array]:
     """Returns `base**exponent` and `log(base)`. At 0, the logarithm and every slope are 0."""
     log = jnp.log(jnp.where(base == 0, 1, base))
     return jnp.where((base == 0) & (exponent != 0), 0, jnp.exp(exponent * log)), log
+
+
+def zero_absorbs_inf(factor: Array | float, x: Array) -> Array:
+    """Returns `factor * x`, where 0 times an infinity is 0. A NaN stays."""
+    return factor * jnp.where((factor == 0) & jnp.isinf(x), 0, x)
+
+
+def zero_absorbs_nan(weight: Array | float, x: Array) -> Array:
+    """Returns `weight * x`. A weight of 0 hides even a NaN, yet has a gradient if `x` is finite."""
+    return weight * cleared(x, jnp.equal(weight, 0), ~jnp.isfinite(x))
+
+
+def underflow_absorbs_inf(e: Array, x: Array) -> Array:
+    """Returns `e * x` for an `e` that decays faster than `x` grows: 0 once `e` is."""
+    return e * jnp.where(e == 0, 0, x)
+
+
+def cleared(x: Array, masked: Array, bad: Array, fill: float = 0) -> Array:
+    """Returns `x`, with `fill` in the place of what is both masked and bad.
+
+    A weight of 0 would not hide a NaN. What is masked and sound stays, because it is the gradient
+    of that weight.
+    """
+    return jnp.where(masked & bad, fill, x)

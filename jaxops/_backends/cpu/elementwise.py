@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxops._backends.polynomials import float32_variant
 from jaxops._base.arrays import at_least, at_most, polynomial
-from jaxops._math.logistic import Logistic, Swish, logistic_gate, swish_gate, x_minus_tanh
+from jaxops._math.sigmoids import Logistic, Swish, logistic_gate, swish_gate, x_minus_tanh
 
 _SHRINK_NUMERATOR = (8.1268416e-07, 0.000316055, 0.022538463, 0.33333334)
 _SHRINK_DENOMINATOR = (8.272221e-07, 0.0003375553, 0.026089609, 0.46761534, 1.0)
