@@ -26,9 +26,10 @@ from jaxops._losses.targets import (
     as_targets,
     check_scalars,
     check_weights,
+    harmless_if_unused,
     unmasked,
+    weigh_samples,
 )
-from jaxops._losses.weights import harmless_if_unused, weigh_samples
 from jaxops._math.sigmoids import Logistic
 from jaxops._math.special import (
     cleared,

@@ -18,8 +18,7 @@ from jaxops._base.sharding import with_auto_axes
 from jaxops._base.trees import any_leaf, sum_of_present
 from jaxops._base.types import Tree
 from jaxops._heads.objective import Given, Objective, Targets
-from jaxops._losses.targets import Reduction
-from jaxops._losses.weights import weigh_rows
+from jaxops._losses.targets import Reduction, weigh_rows
 from jaxops._math.denominators import Classes
 
 # Each sample's weighted loss, the divisor of their sum or None, and the statistics or None.

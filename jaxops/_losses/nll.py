@@ -27,9 +27,9 @@ from jaxops._losses.targets import (
     as_targets,
     check_labels,
     labelled_entries,
+    weigh_rows,
     without_axis,
 )
-from jaxops._losses.weights import weigh_rows
 from jaxops._math.denominators import Classes
 from jaxops._math.special import cleared, zero_absorbs_nan
 

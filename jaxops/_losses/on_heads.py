@@ -32,8 +32,9 @@ from jaxops._losses.targets import (
     check_scalars,
     check_weights,
     check_where,
+    validity_of,
+    weigh_rows,
 )
-from jaxops._losses.weights import validity_of, weigh_rows
 from jaxops._math.special import cleared, zero_absorbs_nan
 
 _LARGEST_SAFE = 1e18  # Activations below this cannot overflow a float32 logit by themselves.
