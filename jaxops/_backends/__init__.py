@@ -1,5 +1,5 @@
 """Faster variants of dispatched functions. Without this package, every result is still right."""
 
-from jaxops._backends import accelerators, cpu, gpu, polynomials, tunings
+from jaxops._backends import accelerators, cpu, polynomials
 
-__all__ = ["accelerators", "cpu", "gpu", "polynomials", "tunings"]
+__all__ = ["accelerators", "cpu", "polynomials"]

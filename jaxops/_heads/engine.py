@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxops._base.arrays import cast, mapped_axis_first, with_rank
 from jaxops._base.autodiff import apply_rule
 from jaxops._base.compiling import logger
-from jaxops._base.opaque import batched_by, in_order
+from jaxops._base.opaque import Platform, batched_by, in_order
 from jaxops._base.settings import is_plain
 from jaxops._base.sharding import unsharded_along, vary_together, varying_axes, visible_devices
 from jaxops._base.trees import any_leaf, flatten
@@ -21,7 +21,14 @@ from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import Given, Objective, Operands
 from jaxops._heads.options import Options
 from jaxops._heads.packing import Packing, packing_pays, repeat_first_row
-from jaxops._heads.plans import Plan, choose_plan, likely_tuning, padding_for
+from jaxops._heads.plans import TUNINGS, Plan, Tuning, choose_plan, likely_tuning, padding_for
+
+
+def use_tuning(platform: Platform, tuning: Tuning) -> None:
+    """Makes the passes run with this tuning on a platform."""
+    TUNINGS[platform] = tuning
+    for step in (sweep_tokens, multiply_out, recompute):
+        step.variant(platform)(functools.partial(step.plain, tuning=tuning))
 
 
 def fused(

@@ -80,7 +80,7 @@ def test_the_products_cover_the_counted_tokens_and_no_more(plan, platform, monke
         return result
 
     # A patch of JAX's own function would count as a quantiser's.
-    for module in ("jaxops._heads.linear", "jaxops._backends.accelerators"):
+    for module in ("jaxops._heads.linear", "jaxops._backends.accelerators.heads"):
         counted_lax = SimpleNamespace(**vars(jax.lax) | {"dot_general": counting})
         monkeypatch.setattr(f"{module}.lax", counted_lax)
     x, kernel = np.ones((64, 3), np.float32), np.ones((3, 50), np.float32)

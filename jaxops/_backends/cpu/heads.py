@@ -16,7 +16,9 @@ from jaxops._base.chunks import Chunk, put_part, take_part, walk_chunks
 from jaxops._base.opaque import Dims, batched_by
 from jaxops._base.sharding import likely_devices
 from jaxops._base.types import Axes, Function
+from jaxops._heads.engine import use_tuning
 from jaxops._heads.linear import add_outer_products, product
+from jaxops._heads.plans import Plan, Tuning
 
 _BLOCK = 2**19
 
@@ -89,3 +91,11 @@ def _on_bits(plain: Function, *arrays: Array, **options: int) -> Array:
 
 for _slicing in (take_part, put_part):
     _slicing.variant("cpu")(functools.partial(_on_bits, _slicing.plain))
+
+
+def _tokens_in_a_cache(plan: Plan, hidden: int, classes: int, outputs: int) -> int:
+    return max(2**24 // (max(classes, 2 * hidden) * outputs), 256, min(hidden // 4, 1024))
+
+
+# The passes over the logits are cheap beside the products, and a branch stores more.
+use_tuning("cpu", Tuning(_tokens_in_a_cache, least_classes=512, least_counted=256))

@@ -1,6 +1,6 @@
-"""Softmaxes that XLA runs in one kernel per pass, with each row held in registers.
+"""Softmaxes that a GPU runs in one kernel per pass, with each row held in registers.
 
-It does so only for a single result, built from steps of the form `a op broadcast(reduce(a))` in
+XLA does so only for a single result, built from steps of the form `a op broadcast(reduce(a))` in
 which the reduction has no other use. Hence the odd-looking sums here, and hence the backward pass
 measures the row again, behind a barrier that keeps it apart from the forward pass.
 """
