@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
-from jaxops._attention.operands import Differentiable, Dropout, Operands, Rules, numbers_along
+from jaxops._attention.operands import AttentionInputs, Dropout, Operands, Rules, numbers_along
 from jaxops._base.arrays import cast, working_dtype
 from jaxops._base.checks import (
     FINITE,
@@ -264,7 +264,7 @@ def as_operands(arguments: Arguments, statics: Statics) -> Operands:
     softcap, sinks = jax.tree.map(lambda x: cast(x, wide), (arguments.softcap, arguments.sinks))
     if softcap is not None:
         softcap = grouped(softcap * valid(softcap, POSITIVE))
-    inputs = Differentiable(
+    inputs = AttentionInputs(
         cast(arguments.query, dtype).reshape(*batch, queries, *shape[-4:-2], width),
         cast(arguments.key, dtype)[..., None, :],
         cast(arguments.value, dtype)[..., None, :],

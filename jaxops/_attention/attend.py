@@ -12,7 +12,14 @@ from jax import Array, lax
 from jaxops._attention import passes
 from jaxops._attention.cudnn import passes as kernel_passes
 from jaxops._attention.cudnn.choice import for_bias_gradient
-from jaxops._attention.operands import Attended, Differentiable, Method, Operands, Rules, like_query
+from jaxops._attention.operands import (
+    Attended,
+    AttentionInputs,
+    Method,
+    Operands,
+    Rules,
+    like_query,
+)
 from jaxops._attention.tiles import tile_shape
 from jaxops._base.arrays import cast, mapped_axis_first
 from jaxops._base.autodiff import apply_rule
@@ -93,7 +100,7 @@ class AttentionPass(Dispatched):
         spread = functools.partial(_spread, size=size)
         wanted: Any = dict(call.options).get("wanted", (False,) * len(operands.inputs))
         each = zip(operands.inputs, (True, True, True, *wanted[3:]), strict=True)
-        inputs = Differentiable(*(spread(x) if flag else x for x, flag in each))
+        inputs = AttentionInputs(*(spread(x) if flag else x for x, flag in each))
         arguments = operands._replace(inputs=inputs), *jax.tree.map(spread, others)
         return call.apply(self, *jax.tree.leaves(arguments))
 
@@ -103,8 +110,8 @@ attention_backward = AttentionPass(passes.backward, kernel_passes.backward)
 
 
 def _with_longest_length(
-    inputs: Differentiable, rules: Rules
-) -> tuple[Differentiable, Rules, Array]:
+    inputs: AttentionInputs, rules: Rules
+) -> tuple[AttentionInputs, Rules, Array]:
     """Lets the items along axis 0 share their keys, though each has its own number of them.
 
     A key that only some have must not bring NaN to the others. So such a key is cleared, and the
@@ -135,7 +142,7 @@ def _batch(dims: tuple[Operands], operands: Operands, *, method: Method) -> tupl
         functools.partial(mapped_axis_first, rank=rank), operands, its
     )
     if method.cudnn or jax.tree.leaves((its.inputs.key, its.inputs.value)):
-        inputs = Differentiable(*(_spread(x, size) for x in inputs[:3]), *inputs[3:])
+        inputs = AttentionInputs(*(_spread(x, size) for x in inputs[:3]), *inputs[3:])
         return attend(Operands(inputs, rules, dropout), method=method)
 
     # The items share their keys, as the heads of a group do. So they become more such heads.
@@ -156,7 +163,7 @@ def _batch(dims: tuple[Operands], operands: Operands, *, method: Method) -> tupl
 
     query = as_heads(_spread(inputs.query, size), -2)
     small, rules, dropout = jax.tree.map(as_heads, (inputs[3:], rules, dropout))
-    inputs = Differentiable(query, inputs.key[0], inputs.value[0], *small)
+    inputs = AttentionInputs(query, inputs.key[0], inputs.value[0], *small)
     result, logsumexp = attend(Operands(inputs, rules, dropout), method=method)
     result, logsumexp = as_items(result, -2), as_items(logsumexp, -3)
     if validity is None:
@@ -183,7 +190,7 @@ def attend(operands: Operands, *, method: Method) -> tuple[Array, Array]:
     ) -> tuple[Operands]:
         (operands, attended), (g, d_logsumexp) = saved, cotangents
         g = jnp.zeros_like(attended.result) if g is None else g
-        flags = Differentiable(*map(bool, wanted[0].inputs))
+        flags = AttentionInputs(*map(bool, wanted[0].inputs))
         found = attention_backward(
             operands, attended, (g, d_logsumexp), wanted=flags, method=method
         )

@@ -18,8 +18,8 @@ from jaxops._base.types import Shape, Tree
 from jaxops._math.random import threefry_uniform
 
 
-class Differentiable(NamedTuple):
-    """The operands that have a gradient, or a gradient or a flag for each. None is absent."""
+class AttentionInputs(NamedTuple):
+    """Query, key, value and parameters. Their gradients use the same record."""
 
     query: Tree  # [..., T, K, G, H]
     key: Tree  # [..., S, K, 1, H]
@@ -80,7 +80,7 @@ class Dropout(NamedTuple):
 
 
 class Operands(NamedTuple):
-    inputs: Differentiable
+    inputs: AttentionInputs
     rules: Rules
     dropout: Dropout | None = None
 
@@ -90,7 +90,7 @@ class Operands(NamedTuple):
         query = only_where(query, jax.tree.map(like_query, rules.query_exists), 0)
         exists = jax.tree.map(lambda exists: like_query(exists.mT), rules.key_exists)
         key, value = (only_where(x, exists, 0) for x in (key, value))
-        return self._replace(inputs=Differentiable(query, key, value, *others))
+        return self._replace(inputs=AttentionInputs(query, key, value, *others))
 
 
 class CudnnCall(NamedTuple):

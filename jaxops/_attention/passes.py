@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._attention.operands import Attended, Differentiable, Method, Operands
+from jaxops._attention.operands import Attended, AttentionInputs, Method, Operands
 from jaxops._attention.tiles import KEY_COLUMNS, KEYS, QUERIES, SCORES, AxisOrder, Tile, Walk
 from jaxops._base.arrays import (
     at_least,
@@ -141,7 +141,7 @@ def finite(peak: Array) -> Array:
     return at_least(peak, jnp.finfo(peak.dtype).min)
 
 
-def _zeros(inputs: Differentiable, shape: Shape) -> Array:
+def _zeros(inputs: AttentionInputs, shape: Shape) -> Array:
     return vary_like(jnp.zeros(shape, inputs.scale.dtype), inputs.query)
 
 
@@ -217,14 +217,14 @@ def backward(
     operands: Operands,
     attended: Attended,
     cotangents: tuple[Array, Array | None],
-    wanted: Differentiable,
+    wanted: AttentionInputs,
     method: Method,
     sizes: Shape,
-) -> Differentiable:
+) -> AttentionInputs:
     """Returns the `wanted` gradients, from the cotangents of the result and of the logsumexp."""
     inputs, walk, wide = operands.inputs, Walk(operands, sizes), operands.inputs.scale.dtype
 
-    def pull_row(sums: Differentiable, row: Tile) -> Differentiable:
+    def pull_row(sums: AttentionInputs, row: Tile) -> AttentionInputs:
         query, scale = _queries(operands, row), row.take(inputs.scale)
         peak, total = row.take(attended.peak), row.take(attended.total)
         counts = all_present(total != 0, row.after_overlap(-2))
@@ -243,8 +243,8 @@ def backward(
         query_t, g_t = (jnp.moveaxis(x, -1, -3) for x in (query, g))
 
         def pull_tile(
-            carry: tuple[Differentiable, Array], tile: Tile
-        ) -> tuple[Differentiable, Array]:
+            carry: tuple[AttentionInputs, Array], tile: Tile
+        ) -> tuple[AttentionInputs, Array]:
             sums, d_scaled = carry
             scores = _Scores(operands, method, walk, tile, query, clears_key=True)
             p = computed_once(scores.exponentials(peak) * late)
@@ -256,19 +256,19 @@ def backward(
             d_uncapped, d_softcap = scores.pull_cap(d_z)
             d_narrow, factor = scores.narrowed(d_uncapped, g, value, level)
             d_key = scores.sum_per_key(query_t, d_narrow if share is None else d_narrow * share)
-            parts = Differentiable(None, d_key * factor * of_group, d_value, None, d_softcap, d_z)
+            parts = AttentionInputs(None, d_key * factor * of_group, d_value, None, d_softcap, d_z)
             d_scaled += factor * scores.product("gts,sh->gth", d_narrow, scores.take(inputs.key))
             return _added(sums, parts, tile, walk.key_layout), d_scaled
 
         sums, d_scaled = walk.tiles(row, pull_tile, (sums, _zeros(inputs, query.shape)))
-        parts = Differentiable(d_scaled * scale, None, None, d_scaled * query)
+        parts = AttentionInputs(d_scaled * scale, None, None, d_scaled * query)
         if inputs.sinks is not None:
             of_sink = _fading(row.take(inputs.sinks), peak) * late
             parts = parts._replace(sinks=-of_sink * level)
         return _added(sums, parts, row, walk.key_layout)
 
     pairs = zip((inputs.query, *walk.keys_and_values, *inputs[3:]), wanted, strict=True)
-    zeros = Differentiable(*(_zeros(inputs, x.shape) if flag else None for x, flag in pairs))
+    zeros = AttentionInputs(*(_zeros(inputs, x.shape) if flag else None for x, flag in pairs))
     sums = walk.rows(pull_row, zeros)
     if walk.key_layout == KEY_COLUMNS:
         d_key, d_value = jax.tree.map(lambda x: jnp.moveaxis(x, -1, -4), sums[1:3])
@@ -277,9 +277,9 @@ def backward(
 
 
 def _added(
-    sums: Differentiable, parts: Differentiable, tile: Tile, keys: AxisOrder
-) -> Differentiable:
+    sums: AttentionInputs, parts: AttentionInputs, tile: Tile, keys: AxisOrder
+) -> AttentionInputs:
     each = zip(sums, parts, (QUERIES, keys, keys, *[SCORES] * 4), strict=True)
-    return Differentiable(
+    return AttentionInputs(
         *(x if x is None or part is None else tile.add(x, part, its) for x, part, its in each)
     )

@@ -18,7 +18,7 @@ from jaxops._base.opaque import Dispatched, in_order
 from jaxops._base.trees import flatten, per_leaf
 from jaxops._base.types import Tree
 from jaxops._heads.linear import Head, LogitGradient, Products
-from jaxops._heads.objective import Given, Objective, is_per_token
+from jaxops._heads.objective import LossInputs, Objective, is_per_token
 from jaxops._heads.options import Options
 from jaxops._heads.plans import PLAIN, Counted, Tuning
 
@@ -196,7 +196,7 @@ def multiply_out(
 @Dispatched
 def recompute(
     heads: tuple[Head, ...],
-    given: Given,
+    inputs: LossInputs,
     saved: Tree,
     cotangents: tuple[Tree, Tree],
     needed: Array | None,
@@ -208,12 +208,12 @@ def recompute(
     kernel_dtypes: tuple[np.dtype, ...],
     tuning: Tuning = PLAIN,
 ) -> tuple[tuple[Head, ...], list[Array | None]]:
-    """Makes the logits again, for the cotangents of the heads and of `given.broadcast`'s leaves.
+    """Makes the logits again, for the cotangents of the heads and of `inputs.broadcast`'s leaves.
 
     `cotangents` are those of the objective's terms and statistics.
     """
     shape, products = options.logits_shape(heads), options.products(heads)
-    leaves, tree = flatten(given.broadcast)
+    leaves, tree = flatten(inputs.broadcast)
     live = [i for i, flag in enumerate(wanted_broadcast) if flag]
     zeros = {i: jnp.zeros_like(leaves[i]) for i in live if is_per_token(leaves[i])}
 
@@ -223,12 +223,12 @@ def recompute(
         for i in live:  # Each class gets a copy, so that none counts twice.
             each = jnp.broadcast_to(taken[i], (*taken[i].shape[:-1], raws[0].shape[-1]))
             taken[i] = with_rank(each, len(shape))
-        per_token, its_saved, d = jax.tree.map(tile.tokens, (given.per_token, saved, cotangents))
-        here = Given(*per_token, *tree.unflatten(taken))
+        per_token, its_saved, d = jax.tree.map(tile.tokens, (inputs.per_token, saved, cotangents))
+        here = LossInputs(*per_token, *tree.unflatten(taken))
         logits = objective.read(raws, here, options.classes)
         d = jax.tree.map(tile.without_token_overlap, d)
-        d_raws, d_given = objective.pull_raw(logits, here, its_saved, *d)
-        found = per_leaf(d_given.broadcast, here.broadcast)
+        d_raws, d_inputs = objective.pull_raw(logits, here, its_saved, *d)
+        found = per_leaf(d_inputs.broadcast, here.broadcast)
         sums = {
             i: jnp.zeros_like(taken[i]) if (d := found[i]) is None else summed_like(d, taken[i])
             for i in live

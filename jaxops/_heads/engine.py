@@ -18,7 +18,7 @@ from jaxops._base.types import Tree
 from jaxops._heads.backward import multiply_out, recompute
 from jaxops._heads.forward import sweep_tokens
 from jaxops._heads.linear import Head, Products
-from jaxops._heads.objective import Given, Objective, Operands
+from jaxops._heads.objective import LossInputs, Objective, Operands
 from jaxops._heads.options import Options
 from jaxops._heads.packing import Packing, packing_pays, repeat_first_row
 from jaxops._heads.plans import TUNINGS, Plan, Tuning, choose_plan, likely_tuning, padding_for
@@ -34,7 +34,7 @@ def use_tuning(platform: Platform, tuning: Tuning) -> None:
 def fused(
     objective: Objective,
     heads: tuple[Head, ...],
-    given: Given,
+    inputs: LossInputs,
     options: Options,
     skippable: Array | None,
 ) -> tuple[Array, Tree]:
@@ -46,8 +46,11 @@ def fused(
         head if head.bias is None else head._replace(bias=with_rank(head.bias, head.x.ndim))
         for head in heads
     )
-    leaves, tree = flatten((heads, given, skippable))
-    devices, (weight, *_) = visible_devices(*jax.tree.leaves(heads)), jax.tree.leaves(given.weights)
+    leaves, tree = flatten((heads, inputs, skippable))
+    devices, (weight, *_) = (
+        visible_devices(*jax.tree.leaves(heads)),
+        jax.tree.leaves(inputs.weights),
+    )
     options = options._replace(devices=devices, one_loss_per_token=weight.shape[-1] == 1)
     options = options._replace(rounds_float16=likely_tuning().rounds_float16)
     run = functools.partial(fused_head, *tree.unflatten(vary_together(leaves)), objective=objective)
@@ -60,12 +63,12 @@ def fused(
 
 
 def outlook(
-    heads: tuple[Head, ...], given: Given, skippable: Array | None, options: Options
+    heads: tuple[Head, ...], inputs: LossInputs, skippable: Array | None, options: Options
 ) -> str:
     """Says how the arguments of `fused_head` would get the gradients of `x` and the kernel."""
-    skips = skippable is not None and packing_pays(options, heads, given)
+    skips = skippable is not None and packing_pays(options, heads, inputs)
     wanted = [Head(i == 0, i == 0, False) for i in range(len(heads))]
-    plan, reason = choose_plan(options, heads, wanted, Given(), skips)
+    plan, reason = choose_plan(options, heads, wanted, LossInputs(), skips)
     way = f"Its gradient takes the plan {plan!r}, because {reason}"
     if skippable is None:
         return f"{way}; with `ignore_index` or a boolean mask it could skip tokens."
@@ -85,17 +88,17 @@ def _prepared(head: Head, products: Products, options: Options) -> Head:
 def _batch(
     dims: Tree,
     heads: tuple[Head, ...],
-    given: Given,
+    inputs: LossInputs,
     skippable: Array | None,
     *,
     objective: Objective,
     options: Options,
 ) -> tuple[Array, Tree] | None:
     """Makes a mapped axis one more axis of tokens, so that a shared kernel gets one gradient."""
-    head_dims, given_dims, skippable_dim = dims
+    head_dims, inputs_dims, skippable_dim = dims
     if jax.tree.leaves([dim.kernel for dim in head_dims]):
         return None
-    operands, its = Operands.of(heads, given), Operands.of(head_dims, given_dims)
+    operands, its = Operands.of(heads, inputs), Operands.of(head_dims, inputs_dims)
     # The last argument gives the size, if nothing else is mapped.
     all_mapped = jax.vmap(lambda *trees: trees[:2], (its.per_token, skippable_dim, its.broadcast))
     per_token, skippable = all_mapped(operands.per_token, skippable, operands.broadcast)
@@ -105,16 +108,16 @@ def _batch(
         return with_rank(array, rank) if dim is None else mapped_axis_first(array, dim, rank)
 
     broadcast = jax.tree.map(lifted, operands.broadcast, its.broadcast)
-    heads, given = Operands(per_token, broadcast).with_kernels_of(heads)
+    heads, inputs = Operands(per_token, broadcast).with_kernels_of(heads)
     each = options._replace(summed=False, devices=visible_devices(*jax.tree.leaves(heads)))
-    losses, statistics = fused_head(heads, given, skippable, objective=objective, options=each)
+    losses, statistics = fused_head(heads, inputs, skippable, objective=objective, options=each)
     return jnp.sum(losses, tuple(range(1, losses.ndim))) if options.summed else losses, statistics
 
 
 @batched_by(_batch)
 def fused_head(
     heads: tuple[Head, ...],
-    given: Given,
+    inputs: LossInputs,
     skippable: Array | None,
     *,
     objective: Objective,
@@ -122,18 +125,18 @@ def fused_head(
 ) -> tuple[Array, Tree]:
     if is_plain():
         raws = options.joined(list(map(Products.logits, options.products(heads), heads)))
-        summary = objective.summarize(objective.read(raws, given, options.classes), given)
-        return _weighed(given.weights, summary.terms, options), summary.statistics
+        summary = objective.summarize(objective.read(raws, inputs, options.classes), inputs)
+        return _weighed(inputs.weights, summary.terms, options), summary.statistics
     label = f"{type(objective).__name__} on logits of shape {options.logits_shape(heads)}"
-    if (packing := Packing.of(skippable, heads, given, options)) is None:
-        return _with_rule(heads, given, None, objective, options, label)
+    if (packing := Packing.of(skippable, heads, inputs, options)) is None:
+        return _with_rule(heads, inputs, None, objective, options, label)
     logger.debug("%s skips the tokens that do not count.", label)
-    results = _with_rule(*packing.pack(heads, given), packing.needed, objective, options, label)
+    results = _with_rule(*packing.pack(heads, inputs), packing.needed, objective, options, label)
     return jax.tree.map(packing.unpack, results)
 
 
 def _weighed(weights: Tree, terms: Tree, options: Options) -> Array:
-    losses = Given(weights).weigh(terms)
+    losses = LossInputs(weights).weigh(terms)
     return jnp.sum(losses) if options.summed else losses
 
 
@@ -147,7 +150,7 @@ def _rounded_early(d_head: Head, dtype: np.dtype) -> Head:
 
 def _with_rule(
     heads: tuple[Head, ...],
-    given: Given,
+    inputs: LossInputs,
     needed: Array | None,
     objective: Objective,
     options: Options,
@@ -167,7 +170,7 @@ def _with_rule(
         )
 
     def forward(
-        wanted: Tree, heads: tuple[Head, ...], given: Given, needed: Array | None
+        wanted: Tree, heads: tuple[Head, ...], inputs: LossInputs, needed: Array | None
     ) -> tuple[Tree, Tree]:
         wanted[1].check_wanted()
         if any_leaf(wanted) and not options.tracks_shards:
@@ -184,19 +187,19 @@ def _with_rule(
         padded = options._replace(padding=padding_for(plan, options, shapes, wanted[0]))
         whole = tuple(_prepared(*pair, padded) for pair in zip(heads, products, strict=True))
         asked = {"plan": plan, "wanted": wanted[0], "needs_masked": any_leaf(wanted[1].weights)}
-        found = sweep_tokens(whole, given, needed, objective=objective, options=padded, **asked)
+        found = sweep_tokens(whole, inputs, needed, objective=objective, options=padded, **asked)
         terms, saved, statistics = found.summary
         saved = saved if needed is None else repeat_first_row(saved, needed)
         needs_heads = plan != "accumulate" or statistics is not None
         kept = (whole if plan == "store" else heads) if needs_heads else None
-        results = weigh(given.weights, terms), statistics
-        return results, (kept, given, needed, terms, saved, found.d_heads, found.d_logits)
+        results = weigh(inputs.weights, terms), statistics
+        return results, (kept, inputs, needed, terms, saved, found.d_heads, found.d_logits)
 
-    def backward(wanted: Tree, kept: Tree, cotangents: Tree) -> tuple[Tree, Given, None]:
-        heads, given, needed, terms, saved, d_heads, d_logits = kept
+    def backward(wanted: Tree, kept: Tree, cotangents: Tree) -> tuple[Tree, LossInputs, None]:
+        heads, inputs, needed, terms, saved, d_heads, d_logits = kept
         (d_losses, d_statistics), d_weights, d_terms = cotangents, None, None
         if d_losses is not None:
-            d_weights, d_terms = jax.vjp(weigh, given.weights, terms)[1](d_losses)
+            d_weights, d_terms = jax.vjp(weigh, inputs.weights, terms)[1](d_losses)
         if plan_for(wanted)[0] != "recompute" and not jax.tree.leaves(d_statistics):
             d_losses = options.classes.across_shards(d_losses)
             if d_logits is None:  # It scales before it rounds, for float16's sake.
@@ -206,12 +209,12 @@ def _with_rule(
                 pull = functools.partial(multiply_out, d_logits.times(d_losses), options=options)
                 every = zip(heads, products, wanted[0], kernel_dtypes, strict=True)
                 d_heads = (pull(h, needed, products=p, wants=w, dtype=d) for h, p, w, d in every)
-            return unpadded(d_heads), Given(d_weights), None
+            return unpadded(d_heads), LossInputs(d_weights), None
         flags, tree = flatten(wanted[1].broadcast)
         d_summary = jax.tree.map(options.classes.across_shards, (d_terms, d_statistics))
         d_heads, d_leaves = recompute(
             unpadded(heads),
-            given,
+            inputs,
             saved,
             d_summary,
             needed,
@@ -221,6 +224,6 @@ def _with_rule(
             wanted_broadcast=tuple(flags),
             kernel_dtypes=kernel_dtypes,
         )
-        return d_heads, Given(d_weights, None, *tree.unflatten(d_leaves)), None
+        return d_heads, LossInputs(d_weights, None, *tree.unflatten(d_leaves)), None
 
-    return apply_rule(forward, backward, heads, given, needed)
+    return apply_rule(forward, backward, heads, inputs, needed)

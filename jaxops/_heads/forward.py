@@ -14,7 +14,7 @@ from jaxops._base.opaque import Dispatched, in_order
 from jaxops._base.types import Tree
 from jaxops._heads.backward import logits_by_blocks
 from jaxops._heads.linear import Head, LogitGradient, Products, add_corrections, with_bias
-from jaxops._heads.objective import Given, Objective, Operands, Summary
+from jaxops._heads.objective import LossInputs, Objective, Operands, Summary
 from jaxops._heads.options import Options
 from jaxops._heads.plans import PLAIN, Plan, Tuning, gradient_dtype
 from jaxops._math.logits import Logits
@@ -69,7 +69,7 @@ def _accumulated(
 @Dispatched
 def sweep_tokens(
     heads: tuple[Head, ...],
-    given: Given,
+    inputs: LossInputs,
     needed: Array | None,
     *,
     objective: Objective,
@@ -98,7 +98,7 @@ def sweep_tokens(
         grouping = Grouping(shape[:-1], (*tokens[:-1], 1))
     rows = grouping.rows if size is None else size // grouping.parts
     counted = tuning.counted(needed, shape[:-1], options)
-    operands = Operands.of(heads, given)
+    operands = Operands.of(heads, inputs)
     per_token = jax.tree.map(lambda a: grouping.split(a, -2), operands.per_token)
     output = next((options.output_of(i) for i, wants in enumerate(wanted) if any(wants)), 0)
     # The label's part is added by index. That takes passes over `x`, and communicates on a mesh.
@@ -149,6 +149,8 @@ def sweep_tokens(
         return results
     d_heads = tuple(d._replace(x=d_x) for d, d_x in zip(sums, results.d_heads, strict=True))
     if (at_label := results.d_logits) is not None:
-        add = functools.partial(add_corrections, given.tokens, at_label, objective.rank_one(given))
+        add = functools.partial(
+            add_corrections, inputs.labels, at_label, objective.rank_one(inputs)
+        )
         d_heads = tuple(map(add, d_heads, heads, every_products))
     return ForwardResults(results.summary, d_heads)

@@ -28,7 +28,7 @@ class Targets(NamedTuple):
     scalars: dict[str, Array]  # The options that are on, by name.
 
 
-class Given(NamedTuple):
+class LossInputs(NamedTuple):
     """An objective's inputs besides the logits. Each field is a pytree.
 
     The first two hold arrays of the logits' rank, with size 1 along the classes. The others hold
@@ -36,7 +36,7 @@ class Given(NamedTuple):
     """
 
     weights: Tree = None  # One for each term. A token's loss is the weighted sum of its terms.
-    tokens: Tree = None  # Whatever else is known about a token. It has no gradient.
+    labels: Tree = None  # They have no gradient.
     parameters: Tree = None  # `pull` gives their gradients.
     adjustments: Tree = None  # One for each entry of `Objective.reads`.
     indices: Array | None = None  # Each class's number.
@@ -60,39 +60,39 @@ class Given(NamedTuple):
 
     def check_wanted(self) -> None:
         """Raises if these flags ask for a gradient that no objective gives."""
-        if any_leaf(self.tokens):
+        if any_leaf(self.labels):
             raise TypeError(
-                "A float in `given.tokens` is being differentiated, but has no gradient there. "
-                "Move it to `given.parameters` or `given.weights`."
+                "A float in `inputs.labels` is being differentiated, but has no gradient there. "
+                "Move it to `inputs.parameters` or `inputs.weights`."
             )
 
 
 class Operands(NamedTuple):
-    """The arrays of some heads and of a `Given`, by how they lie along the tokens. No kernel."""
+    """The arrays of some heads and of a `LossInputs`, by how they lie along the tokens. No kernel."""
 
     per_token: Tree
     broadcast: Tree
 
     @classmethod
-    def of(cls, heads: Sequence[Head], given: Given) -> "Operands":
+    def of(cls, heads: Sequence[Head], inputs: LossInputs) -> "Operands":
         xs, _, biases = zip(*heads, strict=True)
-        return cls((xs, given.per_token), (biases, given.broadcast))
+        return cls((xs, inputs.per_token), (biases, inputs.broadcast))
 
-    def with_kernels_of(self, heads: Sequence[Head]) -> tuple[tuple[Head, ...], Given]:
+    def with_kernels_of(self, heads: Sequence[Head]) -> tuple[tuple[Head, ...], LossInputs]:
         (xs, per_token), (biases, broadcast) = self
         kernels = (head.kernel for head in heads)
-        return tuple(map(Head, xs, kernels, biases)), Given(*per_token, *broadcast)
+        return tuple(map(Head, xs, kernels, biases)), LossInputs(*per_token, *broadcast)
 
 
 def is_per_token(leaf: Array) -> bool:
-    """Whether a leaf of `Given.broadcast` differs between tokens, but not between classes."""
+    """Whether a leaf of `LossInputs.broadcast` differs between tokens, but not between classes."""
     return leaf.shape[-1:] == (1,) and leaf.size != 1
 
 
 class Summary(NamedTuple):
     """What is left of each row of logits: pytrees of arrays with one number per token."""
 
-    terms: Tree  # In the structure of `Given.weights`.
+    terms: Tree  # In the structure of `LossInputs.weights`.
     saved: Tree = None  # `pull` needs these.
     statistics: Tree = None  # These go to the caller.
 
@@ -110,29 +110,36 @@ class Objective(abc.ABC):
     reads: ClassVar[Shape] = (0,)
     has_shortcut: ClassVar[bool] = False
 
-    def prepare(self, weights: Array, targets: Targets, classes: Classes, shape: Shape) -> Given:
+    def prepare(
+        self, weights: Array, targets: Targets, classes: Classes, shape: Shape
+    ) -> LossInputs:
         """Arranges what `weigh_rows` found for logits of `shape`. By default there is one term."""
         softcap, temperature = map(targets.scalars.get, ("softcap", "temperature"))
         labels = jax.tree.map(computed_once, targets.labels)
         adjustment = Adjustment(targets.where, softcap, temperature)
-        return Given(weights, labels, None, (adjustment,), classes.indices(shape))
+        return LossInputs(weights, labels, None, (adjustment,), classes.indices(shape))
 
     @abc.abstractmethod
-    def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
+    def summarize(self, logits: Sequence[Logits], inputs: LossInputs) -> Summary:
         """Reduces whole rows."""
 
     @abc.abstractmethod
     def pull(
-        self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree
+        self,
+        logits: Sequence[Logits],
+        inputs: LossInputs,
+        saved: Tree,
+        d_terms: Tree,
+        d_statistics: Tree,
     ) -> tuple[Sequence[Array], Tree]:
-        """Returns the cotangents of the logits' values, and of `given.parameters`.
+        """Returns the cotangents of the logits' values, and of `inputs.parameters`.
 
         It works entry by entry, since it may see only some of the classes. None is zero, also in
         the arguments.
         """
 
-    def label_terms(self, logits: Sequence[Logits], given: Given) -> Tree:
-        """Returns the terms that read `given.tokens`, for JAX to differentiate, or None.
+    def label_terms(self, logits: Sequence[Logits], inputs: LossInputs) -> Tree:
+        """Returns the terms that read `inputs.labels`, for JAX to differentiate, or None.
 
         With these, many sets of labels can share whole logits and their gradient. `summarize` must
         then give the other terms when there are no tokens.
@@ -140,7 +147,7 @@ class Objective(abc.ABC):
         return None
 
     def shortcut(
-        self, read: Read, given: Given, dtype: np.dtype | None, width: int, needs_masked: bool
+        self, read: Read, inputs: LossInputs, dtype: np.dtype | None, width: int, needs_masked: bool
     ) -> tuple[Summary, LogitGradient]:
         """Returns what `summarize` and `pull_raw` would under the weights, in fewer passes.
 
@@ -149,25 +156,34 @@ class Objective(abc.ABC):
         """
         raise NotImplementedError
 
-    def rank_one(self, given: Given) -> tuple[Array, Array] | None:
+    def rank_one(self, inputs: LossInputs) -> tuple[Array, Array] | None:
         """Returns the part of the gradient that is a number per token times one per class."""
         return None
 
     def read(
-        self, raws: Sequence[Array], given: Given, classes: Classes, masked: Array | None = None
+        self,
+        raws: Sequence[Array],
+        inputs: LossInputs,
+        classes: Classes,
+        masked: Array | None = None,
     ) -> list[Logits]:
         """Adjusts the heads' logits. In the `masked` rows, a NaN counts as `-inf`."""
-        pairs = zip(self.reads, given.adjustments, strict=True)
-        return [Logits(raws[head], each, classes, given.indices, masked) for head, each in pairs]
+        pairs = zip(self.reads, inputs.adjustments, strict=True)
+        return [Logits(raws[head], each, classes, inputs.indices, masked) for head, each in pairs]
 
     def pull_raw(
-        self, logits: Sequence[Logits], given: Given, saved: Tree, d_terms: Tree, d_statistics: Tree
-    ) -> tuple[tuple[Array, ...], Given]:
+        self,
+        logits: Sequence[Logits],
+        inputs: LossInputs,
+        saved: Tree,
+        d_terms: Tree,
+        d_statistics: Tree,
+    ) -> tuple[tuple[Array, ...], LossInputs]:
         """Continues `pull` through the adjustments, to the logits of each head."""
-        d_values, d_parameters = self.pull(logits, given, saved, d_terms, d_statistics)
+        d_values, d_parameters = self.pull(logits, inputs, saved, d_terms, d_statistics)
         d_raws, d_adjustments = zip(*map(Logits.pull, logits, d_values), strict=True)
         d_heads = tuple(
             sum_of_present(*(d for d, its in zip(d_raws, self.reads, strict=True) if its == head))
             for head in range(max(self.reads) + 1)
         )
-        return d_heads, Given(parameters=d_parameters, adjustments=d_adjustments)
+        return d_heads, LossInputs(parameters=d_parameters, adjustments=d_adjustments)

@@ -21,11 +21,11 @@ from jaxops._base.chunks import Grouping, largest_in_batch
 from jaxops._base.sharding import automatic_axis_sizes
 from jaxops._base.types import Tree
 from jaxops._heads.linear import Head
-from jaxops._heads.objective import Given, Operands, is_per_token
+from jaxops._heads.objective import LossInputs, Operands, is_per_token
 from jaxops._heads.options import Options
 
 
-def packing_pays(options: Options, heads: Sequence[Head], given: Given) -> bool:
+def packing_pays(options: Options, heads: Sequence[Head], inputs: LossInputs) -> bool:
     """Whether packing is possible, and saves more than it costs."""
     *leading, classes = options.logits_shape(heads)
     tokens, hidden = math.prod(leading), heads[0].x.shape[-1]
@@ -33,7 +33,7 @@ def packing_pays(options: Options, heads: Sequence[Head], given: Given) -> bool:
         return False
     if jax.sharding.get_abstract_mesh().manual_axes and options.devices != 1:
         return False
-    shared = jax.tree.leaves(([head.bias for head in heads], given.broadcast))
+    shared = jax.tree.leaves(([head.bias for head in heads], inputs.broadcast))
     if any(math.prod(a.shape[:-1]) != 1 and not is_per_token(a) for a in shared):
         return False  # Each token would need a copy of its sequence's vector.
     is_large = classes > 2 * hidden and tokens * classes > 2**22
@@ -84,9 +84,9 @@ class Packing(NamedTuple):
 
     @classmethod
     def of(
-        cls, skippable: Array | None, heads: Sequence[Head], given: Given, options: Options
+        cls, skippable: Array | None, heads: Sequence[Head], inputs: LossInputs, options: Options
     ) -> "Packing | None":
-        if skippable is None or not packing_pays(options, heads, given):
+        if skippable is None or not packing_pays(options, heads, inputs):
             return None
         grouping = _grouping(options, heads[0].x)
         skippable = grouping.split(skippable, -2)[..., 0]
@@ -94,7 +94,9 @@ class Packing(NamedTuple):
         places = jnp.where(skippable, counted[..., -1:] + skipped, counted) - 1
         return cls(grouping, places, jnp.maximum(largest_in_batch(counted[..., -1]), 1))
 
-    def pack(self, heads: Sequence[Head], given: Given) -> tuple[tuple[Head, ...], Given]:
+    def pack(
+        self, heads: Sequence[Head], inputs: LossInputs
+    ) -> tuple[tuple[Head, ...], LossInputs]:
         order = _over_groups(_inverse, self.places)
 
         def packed(array: Array) -> Array:
@@ -107,10 +109,10 @@ class Packing(NamedTuple):
                 )
             return with_rank(array.ravel(), order.ndim + 1) if array.ndim else array
 
-        per_token, broadcast = Operands.of(heads, given)
+        per_token, broadcast = Operands.of(heads, inputs)
         per_token = repeat_first_row(jax.tree.map(packed, per_token), self.needed)
         heads, found = Operands(per_token, jax.tree.map(shared, broadcast)).with_kernels_of(heads)
-        return heads, found._replace(weights=jax.tree.map(packed, given.weights))
+        return heads, found._replace(weights=jax.tree.map(packed, inputs.weights))
 
     def unpack(self, array: Array) -> Array:
         """Restores the order of the tokens. A sum over them stays as it is."""

@@ -20,7 +20,7 @@ from jaxops._base.settings import likely_platform
 from jaxops._base.trees import any_leaf
 from jaxops._base.types import Shape
 from jaxops._heads.linear import Head, Products
-from jaxops._heads.objective import Given
+from jaxops._heads.objective import LossInputs
 from jaxops._heads.options import Options
 
 Plan = Literal["accumulate", "store", "recompute"]
@@ -114,12 +114,16 @@ def padding_for(plan: Plan, options: Options, heads: Sequence[Head], wanted: Seq
 
 
 def choose_plan(
-    options: Options, heads: Sequence[Head], wanted: Sequence[Head], given: Given, packed: bool
+    options: Options,
+    heads: Sequence[Head],
+    wanted: Sequence[Head],
+    inputs: LossInputs,
+    packed: bool,
 ) -> tuple[Plan, str]:
-    """Returns the plan and the reason. `wanted` and `given` flag the gradients asked for."""
+    """Returns the plan and the reason. `wanted` and `inputs` flag the gradients asked for."""
     outputs = {options.output_of(i) for i, wants in enumerate(wanted) if any(wants)}
     biases = [head.bias for head, wants in zip(heads, wanted, strict=True) if wants.bias]
-    has_others = any_leaf(given.broadcast) or any(math.prod(b.shape[:-1]) != 1 for b in biases)
+    has_others = any_leaf(inputs.broadcast) or any(math.prod(b.shape[:-1]) != 1 for b in biases)
     if len(outputs) != 1 or has_others or not options.one_loss_per_token:
         return "recompute", "the other plans serve one loss per token and one head's gradients"
 

@@ -35,7 +35,7 @@ from jaxops._base.declarations import Declared
 from jaxops._base.elementwise import elementwise
 from jaxops._base.trees import sum_of_present
 from jaxops._base.types import Input, Shape, Tree
-from jaxops._heads.objective import Given, Objective, Summary, Targets
+from jaxops._heads.objective import LossInputs, Objective, Summary, Targets
 from jaxops._losses.evaluation import loss_on_logits
 from jaxops._losses.targets import (
     Reduction,
@@ -105,8 +105,8 @@ def _costs(log_p: Array, focal_gamma: Array | None) -> Declared:
     return (-log_p, (1, None)) if focal_gamma is None else _focal.declaration(-log_p, focal_gamma)
 
 
-def z_loss_root(log_total: Array, given: Given) -> Array:
-    return cleared(log_total, given.weights.z_loss == 0, ~jnp.isfinite(log_total))
+def z_loss_root(log_total: Array, inputs: LossInputs) -> Array:
+    return cleared(log_total, inputs.weights.z_loss == 0, ~jnp.isfinite(log_total))
 
 
 def token_stats(softmax: PivotedSoftmax, log_probs: Array) -> TokenStats:
@@ -117,27 +117,29 @@ def token_stats(softmax: PivotedSoftmax, log_probs: Array) -> TokenStats:
 
 @dataclasses.dataclass(frozen=True)
 class CrossEntropy(Objective):
-    """Cross-entropy against labels, which are `given.tokens`, or against soft targets."""
+    """Cross-entropy against labels, which are `inputs.labels`, or against soft targets."""
 
     with_statistics: bool = False
 
-    def prepare(self, weights: Array, targets: Targets, classes: Classes, shape: Shape) -> Given:
+    def prepare(
+        self, weights: Array, targets: Targets, classes: Classes, shape: Shape
+    ) -> LossInputs:
         labels, _, class_weights, factor, where, scalars = targets
         assert labels is not None
         assert factor is not None
         smoothing, z_loss, gamma = map(scalars.get, ("label_smoothing", "z_loss", "focal_gamma"))
         is_soft, dtype = is_floating(labels.dtype), weights.dtype
         hard = targets._replace(labels=None) if is_soft else targets
-        given = super().prepare(weights, hard, classes, shape)
+        inputs = super().prepare(weights, hard, classes, shape)
         mass = None
 
         exists = only_where(jnp.ones(classes.one_row(shape), dtype), where, 0)
         count = classes.count(exists.size) if where is None else jnp.maximum(classes.sum(exists), 1)
         if is_soft:
             bad = classes.any(~jnp.isfinite(labels))
-            mass = cleared(cast(labels, dtype), given.masked, bad)
+            mass = cleared(cast(labels, dtype), inputs.masked, bad)
             if where is not None:
-                factor *= nan_unless(given.masked | ~classes.any((mass != 0) & ~where), dtype)
+                factor *= nan_unless(inputs.masked | ~classes.any((mass != 0) & ~where), dtype)
             if smoothing is not None:
                 mass = (1 - smoothing) * mass + smoothing / count * exists
             per_term = Terms(spread=factor)
@@ -147,14 +149,14 @@ class CrossEntropy(Objective):
             spread = factor * (smoothing / count)
             mass, per_term = exists, Terms(weights * (1 - smoothing), spread)
         if mass is not None and class_weights is not None:
-            unused = (mass == 0) | (given.masked if is_soft else smoothing == 0)
+            unused = (mass == 0) | (inputs.masked if is_soft else smoothing == 0)
             mass = mass * cleared(class_weights, unused, ~jnp.isfinite(class_weights))
         if z_loss is not None:
             per_term = per_term._replace(z_loss=weights * z_loss)
-        return given._replace(weights=per_term, parameters=_Parameters(mass, gamma))
+        return inputs._replace(weights=per_term, parameters=_Parameters(mass, gamma))
 
-    def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
-        (z,), labels, (mass, gamma) = logits, given.tokens, given.parameters
+    def summarize(self, logits: Sequence[Logits], inputs: LossInputs) -> Summary:
+        (z,), labels, (mass, gamma) = logits, inputs.labels, inputs.parameters
         terms, softmax, total_mass, statistics = Terms(), None, None, None
         if labels is None:
             denominator = SplitDenominator.of(z.values, z.peak(), z.classes)
@@ -167,24 +169,24 @@ class CrossEntropy(Objective):
             spread = z.classes.sum(zero_absorbs_nan(mass, costs))
             terms = terms._replace(spread=spread)
             total_mass = z.classes.sum(mass * slopes) + jnp.zeros_like(spread)
-        if given.weights.z_loss is not None:
-            terms = terms._replace(z_loss=z_loss_root(denominator.log_total, given) ** 2)
+        if inputs.weights.z_loss is not None:
+            terms = terms._replace(z_loss=z_loss_root(denominator.log_total, inputs) ** 2)
         return Summary(terms, (softmax or denominator, total_mass), statistics)
 
-    def label_terms(self, logits: Sequence[Logits], given: Given) -> Terms:
-        (z,), gamma = logits, given.parameters.focal_gamma
-        loss = -z.classes.pick(log_softmax(z.values, z.classes.axes), given.tokens)
+    def label_terms(self, logits: Sequence[Logits], inputs: LossInputs) -> Terms:
+        (z,), gamma = logits, inputs.parameters.focal_gamma
+        loss = -z.classes.pick(log_softmax(z.values, z.classes.axes), inputs.labels)
         return Terms(loss if gamma is None else _focal.trace(loss, gamma))
 
     def pull(
         self,
         logits: Sequence[Logits],
-        given: Given,
+        inputs: LossInputs,
         saved: Tree,
         d_terms: Terms | None,
         d_statistics: Tree,
     ) -> tuple[Sequence[Array], _Parameters | None]:
-        (z,), (softmax, total_mass), (mass, gamma) = logits, saved, given.parameters
+        (z,), (softmax, total_mass), (mass, gamma) = logits, saved, inputs.parameters
         if isinstance(softmax, SplitDenominator):  # Soft targets have no pivot.
             denominator, e = softmax, exponentials(z.values, softmax.peak)
             off_label = e
@@ -193,7 +195,7 @@ class CrossEntropy(Objective):
         g, (d_log_p, d_entropy, d_log_total, _) = d_terms or Terms(), d_statistics or (None,) * 4
         total, parts, d_mass, d_gamma = 1 + denominator.rest, [], None, None
 
-        is_label = False if given.tokens is None else z.is_class(given.tokens)
+        is_label = False if inputs.labels is None else z.is_class(inputs.labels)
         if g.labelled is not None:
             _, (slope, in_gamma) = _costs(softmax.log_p, gamma)
             d_log_p = sum_of_present(d_log_p, -g.labelled * slope)
@@ -203,13 +205,13 @@ class CrossEntropy(Objective):
         if g.spread is not None:
             costs, (slopes, in_gamma) = _costs(denominator.log_probabilities(z.values), gamma)
             parts.append(-g.spread * denominator.pull_log_softmax(e, mass * slopes, total_mass))
-            masked = (mass == 0) | (given.weights.spread == 0)
+            masked = (mass == 0) | (inputs.weights.spread == 0)
             d_mass = g.spread * cleared(costs, masked, jnp.isinf(costs))
             if gamma is not None:
                 d_gamma = sum_of_present(d_gamma, g.spread * mass * in_gamma)
         if g.z_loss is not None:
             d_log_total = sum_of_present(
-                d_log_total, g.z_loss * 2 * z_loss_root(denominator.log_total, given)
+                d_log_total, g.z_loss * 2 * z_loss_root(denominator.log_total, inputs)
             )
         if d_log_total is not None:
             parts.append(d_log_total / total * e)
@@ -282,13 +284,13 @@ def cross_entropy(
     )
     targets = as_targets(labels, ignore_index, class_weights, sample_weights, where, scalars)
     check_per_class("class_weights", targets.class_weights, shape[axis])
-    samples, given = without_axis(shape, axis), as_array("labels", labels)
-    if not is_floating(given.dtype):
+    samples, labels = without_axis(shape, axis), as_array("labels", labels)
+    if not is_floating(labels.dtype):
         targets = check_labels(targets, reduction, samples, shape[axis])
-    elif given.shape != shape:
+    elif labels.shape != shape:
         raise TypeError(
             f"Float `labels` are soft targets and must have the shape of `logits`, {shape}, got "
-            f"{given.shape}. For class indices, use astype(int)."
+            f"{labels.shape}. For class indices, use astype(int)."
         )
     elif ignore_index is not None:
         raise ValueError(

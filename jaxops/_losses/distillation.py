@@ -30,7 +30,7 @@ from jaxops._base.checks import (
 )
 from jaxops._base.trees import sum_of_present
 from jaxops._base.types import Input, Shape, Tree
-from jaxops._heads.objective import Given, Objective, Summary, Targets
+from jaxops._heads.objective import LossInputs, Objective, Summary, Targets
 from jaxops._heads.options import LowRank, Optimize, check_heads
 from jaxops._losses.cross_entropy import CrossEntropy, Terms
 from jaxops._losses.evaluation import loss_on_logits
@@ -83,11 +83,13 @@ class Divergence(Objective):
     reads = (0, 1)
     beta: float
 
-    def prepare(self, weights: Array, targets: Targets, classes: Classes, shape: Shape) -> Given:
+    def prepare(
+        self, weights: Array, targets: Targets, classes: Classes, shape: Shape
+    ) -> LossInputs:
         caps = map(targets.scalars.get, ("softcap", "teacher_softcap"))
         temperature = targets.scalars.get("temperature")
         adjustments = tuple(Adjustment(targets.where, cap, temperature) for cap in caps)
-        return Given(weights, adjustments=adjustments)
+        return LossInputs(weights, adjustments=adjustments)
 
     def _sides(
         self, logits: Sequence[Logits], denominators: Sequence[SplitDenominator]
@@ -112,7 +114,7 @@ class Divergence(Objective):
             _Side(self.beta, p, mixed, over_greater + jnp.where(q_leads, distance, 0)),
         ]
 
-    def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
+    def summarize(self, logits: Sequence[Logits], inputs: LossInputs) -> Summary:
         denominators = [SplitDenominator.of(z.values, z.peak(), z.classes) for z in logits]
         sides = self._sides(logits, denominators)
         parts: list[Tree] = [side and logits[0].classes.sum(side.terms) for side in sides]
@@ -123,7 +125,7 @@ class Divergence(Objective):
     def pull(
         self,
         logits: Sequence[Logits],
-        given: Given,
+        inputs: LossInputs,
         saved: Tree,
         d_terms: Array,
         d_statistics: None,
@@ -136,7 +138,7 @@ class Divergence(Objective):
                 assert other is not None
                 return d_terms * other.surplus
             own = underflow_absorbs_inf(side.p, side.gap + part)
-            return -side.weight * d_terms * cleared(own, given.weights == 0, ~jnp.isfinite(own))
+            return -side.weight * d_terms * cleared(own, inputs.weights == 0, ~jnp.isfinite(own))
 
         return list(map(slope, sides, reversed(sides), parts)), None
 
@@ -154,7 +156,9 @@ class Distillation(Objective):
     reads = (0, 1, 0)  # The student is read again, without the temperature.
     divergence: Divergence
 
-    def prepare(self, weights: Array, targets: Targets, classes: Classes, shape: Shape) -> Given:
+    def prepare(
+        self, weights: Array, targets: Targets, classes: Classes, shape: Shape
+    ) -> LossInputs:
         soft = self.divergence.prepare(weights, targets, classes, shape)
         unscaled = {name: value for name, value in targets.scalars.items() if name != "temperature"}
         weights, targets = weights * unscaled["label_weight"], targets._replace(scalars=unscaled)
@@ -162,20 +166,20 @@ class Distillation(Objective):
         adjustments = soft.adjustments + hard.adjustments
         return hard._replace(weights=(soft.weights, hard.weights), adjustments=adjustments)
 
-    def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
-        soft = self.divergence.summarize(logits[:2], Given(given.weights[0]))
-        hard = CrossEntropy().summarize(logits[2:], given._replace(weights=given.weights[1]))
+    def summarize(self, logits: Sequence[Logits], inputs: LossInputs) -> Summary:
+        soft = self.divergence.summarize(logits[:2], LossInputs(inputs.weights[0]))
+        hard = CrossEntropy().summarize(logits[2:], inputs._replace(weights=inputs.weights[1]))
         return Summary((soft.terms, hard.terms), (soft.saved, hard.saved))
 
     def pull(
         self,
         logits: Sequence[Logits],
-        given: Given,
+        inputs: LossInputs,
         saved: Tree,
         d_terms: tuple[Array, Terms],
         d_statistics: None,
     ) -> tuple[Sequence[Array], None]:
-        soft, hard = (given._replace(weights=weights) for weights in given.weights)
+        soft, hard = (inputs._replace(weights=weights) for weights in inputs.weights)
         d_soft, _ = self.divergence.pull(logits[:2], soft, saved[0], d_terms[0], None)
         d_hard, _ = CrossEntropy().pull(logits[2:], hard, saved[1], d_terms[1], None)
         return [*d_soft, *d_hard], None
@@ -312,6 +316,8 @@ def linear_distillation_loss(
         raise ValueError("`ignore_index` and `label_weight` need `labels`. Pass them too.")
     divergence = _check_beta(beta)
     objective = Distillation(divergence) if "label_weight" in scalars else divergence
-    given: dict[str, Any] = {"labels": labels, "ignore_index": ignore_index, "where": where}
-    given |= {"sample_weights": sample_weights, "scalars": scalars}
-    return loss_on_heads("linear_distillation_loss", objective, heads, options, reduction, **given)
+    targets: dict[str, Any] = {"labels": labels, "ignore_index": ignore_index, "where": where}
+    targets |= {"sample_weights": sample_weights, "scalars": scalars}
+    return loss_on_heads(
+        "linear_distillation_loss", objective, heads, options, reduction, **targets
+    )

@@ -17,7 +17,7 @@ from jaxops._base.settings import is_plain
 from jaxops._base.sharding import with_auto_axes
 from jaxops._base.trees import any_leaf, sum_of_present
 from jaxops._base.types import Tree
-from jaxops._heads.objective import Given, Objective, Targets
+from jaxops._heads.objective import LossInputs, Objective, Targets
 from jaxops._losses.targets import Reduction, weigh_rows
 from jaxops._math.denominators import Classes
 
@@ -71,40 +71,40 @@ def loss_on_logits(
     def weighted_losses(logits: tuple[Array, ...], targets: Targets, dtype: np.dtype) -> Weighted:
         weights, targets, divisor, *_ = weigh_rows(targets, classes, shape, reduction, dtype)
         logits = tuple(cast(z, dtype) for z in logits) if dtype == np.float64 else logits
-        given = objective.prepare(weights, targets, classes, shape)
-        return _weighted_terms(objective, logits, given, classes), divisor, None
+        inputs = objective.prepare(weights, targets, classes, shape)
+        return _weighted_terms(objective, logits, inputs, classes), divisor, None
 
     return evaluate(name, weighted_losses, logits, targets, axis, reduction)
 
 
 def _batch(
-    dims: tuple[Tree, Given, int | None],
+    dims: tuple[Tree, LossInputs, int | None],
     raws: tuple[Array, ...],
-    given: Given,
+    inputs: LossInputs,
     masked: Array,
     *,
     objective: Objective,
     classes: Classes,
 ) -> Tree:
     """Reads logits once if the items of a `vmap` share them, so that they get one gradient."""
-    of_raws, of_given, of_masked = dims
-    if jax.tree.leaves((of_raws, of_given.broadcast)):
+    of_raws, of_inputs, of_masked = dims
+    if jax.tree.leaves((of_raws, of_inputs.broadcast)):
         return None
-    per_item = jax.vmap(lambda *trees: trees, (of_given.per_token, of_masked))
-    (weights, tokens), masked = per_item(given.per_token, masked)
+    per_item = jax.vmap(lambda *trees: trees, (of_inputs.per_token, of_masked))
+    (weights, labels), masked = per_item(inputs.per_token, masked)
     size, masked = len(masked), jnp.all(masked, 0)
     # The rule reads only whether a weight is 0.
-    given = given._replace(weights=jax.tree.map(lambda w: jnp.abs(w).sum(0), weights))
+    inputs = inputs._replace(weights=jax.tree.map(lambda w: jnp.abs(w).sum(0), weights))
     own = None
-    if jax.tree.leaves(of_given.tokens):
-        logits = objective.read(raws, given, classes, masked)
-        own = jax.vmap(lambda its: objective.label_terms(logits, given._replace(tokens=its)))(
-            tokens
+    if jax.tree.leaves(of_inputs.labels):
+        logits = objective.read(raws, inputs, classes, masked)
+        own = jax.vmap(lambda its: objective.label_terms(logits, inputs._replace(labels=its)))(
+            labels
         )
         if own is None:
             return None
-        given = given._replace(tokens=None)
-    shared = _terms(raws, given, masked, objective=objective, classes=classes)
+        inputs = inputs._replace(labels=None)
+    shared = _terms(raws, inputs, masked, objective=objective, classes=classes)
     shared = jax.tree.map(lambda term: lax.broadcast(term, (size,)), shared)
     if own is None:
         return shared
@@ -113,32 +113,39 @@ def _batch(
 
 @batched_by(_batch)
 def _terms(
-    raws: tuple[Array, ...], given: Given, masked: Array, *, objective: Objective, classes: Classes
+    raws: tuple[Array, ...],
+    inputs: LossInputs,
+    masked: Array,
+    *,
+    objective: Objective,
+    classes: Classes,
 ) -> Tree:
-    def forward(wanted: Tree, raws: tuple[Array, ...], given: Given, masked: Array) -> Tree:
+    def forward(wanted: Tree, raws: tuple[Array, ...], inputs: LossInputs, masked: Array) -> Tree:
         wanted[1].check_wanted()
         # Only a backward pass needs the masked rows to be free of NaN.
         to_clear = masked if any_leaf(wanted) or is_plain() else None
-        summary = objective.summarize(objective.read(raws, given, classes, to_clear), given)
-        return summary.terms, (raws, given, masked, summary.saved)
+        summary = objective.summarize(objective.read(raws, inputs, classes, to_clear), inputs)
+        return summary.terms, (raws, inputs, masked, summary.saved)
 
-    def backward(_: object, kept: Tree, d_terms: Tree) -> tuple[tuple[Array, ...], Given, None]:
-        raws, given, masked, saved = kept
-        logits = objective.read(raws, given, classes, masked)
-        return *objective.pull_raw(logits, given, saved, d_terms, None), None
+    def backward(
+        _: object, kept: Tree, d_terms: Tree
+    ) -> tuple[tuple[Array, ...], LossInputs, None]:
+        raws, inputs, masked, saved = kept
+        logits = objective.read(raws, inputs, classes, masked)
+        return *objective.pull_raw(logits, inputs, saved, d_terms, None), None
 
-    return apply_rule(forward, backward, raws, given, masked)
+    return apply_rule(forward, backward, raws, inputs, masked)
 
 
 def _weighted_terms(
-    objective: Objective, raws: tuple[Array, ...], given: Given, classes: Classes
+    objective: Objective, raws: tuple[Array, ...], inputs: LossInputs, classes: Classes
 ) -> Array:
-    masked, constants = computed_once(given.masked), lax.stop_gradient(given.weights)
-    unweighted = given._replace(weights=constants)
+    masked, constants = computed_once(inputs.masked), lax.stop_gradient(inputs.weights)
+    unweighted = inputs._replace(weights=constants)
     terms = _terms(raws, unweighted, masked, objective=objective, classes=classes)
 
     # A masked row that holds a NaN has no loss that could be its weight's gradient.
-    is_nan = (jnp.isnan(z.unscaled) for z in objective.read(raws, given, classes))
+    is_nan = (jnp.isnan(z.unscaled) for z in objective.read(raws, inputs, classes))
     masked_nan = masked & classes.any(functools.reduce(operator.or_, is_nan))
-    weights = jax.tree.map(functools.partial(jnp.where, masked_nan), constants, given.weights)
-    return Given(weights).weigh(terms)
+    weights = jax.tree.map(functools.partial(jnp.where, masked_nan), constants, inputs.weights)
+    return LossInputs(weights).weigh(terms)

@@ -22,7 +22,7 @@ from jaxops._base.arrays import cast, resized
 from jaxops._base.chunks import largest_in_batch
 from jaxops._base.types import Function
 from jaxops._heads.linear import LogitGradient
-from jaxops._heads.objective import Given, Read, Summary
+from jaxops._heads.objective import LossInputs, Read, Summary
 from jaxops._losses.cross_entropy import CrossEntropy, Terms, z_loss_root
 from jaxops._math.denominators import exponentials
 from jaxops._math.logits import Logits, around_label
@@ -55,13 +55,13 @@ def _again(z: Logits, read: Read, after: Array) -> Logits:
 
 
 def _around_label(
-    z: Logits, read: Read, given: Given, is_idle: Array | bool, as_body: Function, width: int
+    z: Logits, read: Read, inputs: LossInputs, is_idle: Array | bool, as_body: Function, width: int
 ) -> tuple[_Softmax, Array]:
     """Returns the softmax, and the rows for which it is safe. An idle row has no rivals."""
-    entry, mass = jnp.where(is_idle, 0, z.at(given.tokens)), given.parameters.mass
+    entry, mass = jnp.where(is_idle, 0, z.at(inputs.labels)), inputs.parameters.mass
 
     def rivals_in(z: Logits) -> Array:
-        return jnp.where(z.is_class(given.tokens) | is_idle, 0, jnp.exp(z.values - entry))
+        return jnp.where(z.is_class(inputs.labels) | is_idle, 0, jnp.exp(z.values - entry))
 
     # A sum in the body's shape can share its pass.
     rivals, again = z.classes.sum(resized(rivals_in(z), width, -1)), _again(z, read, entry)
@@ -76,8 +76,8 @@ def _around_label(
     return found, (rivals <= _LARGEST_SUM) & (jnp.abs(entry) <= _LARGEST_PIVOT)
 
 
-def _around_peak(z: Logits, given: Given, as_body: Function) -> _Softmax:
-    softmax, mass = around_label(z, given.tokens), given.parameters.mass
+def _around_peak(z: Logits, inputs: LossInputs, as_body: Function) -> _Softmax:
+    softmax, mass = around_label(z, inputs.labels), inputs.parameters.mass
     denominator, spread = softmax.denominator, None
     if mass is not None:
         spread = -z.classes.sum(zero_absorbs_nan(mass, denominator.log_probabilities(z.values)))
@@ -92,23 +92,28 @@ class HeadCrossEntropy(CrossEntropy):
 
     has_shortcut = True
 
-    def rank_one(self, given: Given) -> tuple[Array, Array] | None:
-        mass = given.parameters.mass
-        return None if mass is None else (-given.weights.spread, mass)
+    def rank_one(self, inputs: LossInputs) -> tuple[Array, Array] | None:
+        mass = inputs.parameters.mass
+        return None if mass is None else (-inputs.weights.spread, mass)
 
     def shortcut(
-        self, read: Read, given: Given, dtype: np.dtype | None, width: int, needs_masked: bool
+        self, read: Read, inputs: LossInputs, dtype: np.dtype | None, width: int, needs_masked: bool
     ) -> tuple[Summary, LogitGradient]:
-        (z,), labels, weights, mass = read(None), given.tokens, given.weights, given.parameters.mass
+        (z,), labels, weights, mass = (
+            read(None),
+            inputs.labels,
+            inputs.weights,
+            inputs.parameters.mass,
+        )
         is_capped = z.adjustment.softcap is not None
         if mass is not None and (is_capped or math.prod(mass.shape[:-1]) > 1):
             dtype = None  # Smoothing is then not of rank one.
         as_body = functools.partial(_as_body, dtype=dtype, width=width)
-        is_idle = False if needs_masked else given.masked
-        softmax, is_safe = _around_label(z, read, given, is_idle, as_body, width)
+        is_idle = False if needs_masked else inputs.masked
+        softmax, is_safe = _around_label(z, read, inputs, is_idle, as_body, width)
 
         def mended(quick: _Softmax) -> _Softmax:
-            careful = _around_peak(read(None)[0], given, as_body)
+            careful = _around_peak(read(None)[0], inputs, as_body)
             return jax.tree.map(functools.partial(jnp.where, is_safe), quick, careful)
 
         # With the branches the other way round, the body would be copied.
@@ -119,13 +124,13 @@ class HeadCrossEntropy(CrossEntropy):
         if mass is not None:
             of_every_p += weights.spread * z.classes.sum(mass)
         if weights.z_loss is not None:
-            root = z_loss_root(softmax.log_total, given)
+            root = z_loss_root(softmax.log_total, inputs)
             terms = terms._replace(z_loss=root**2)
             of_every_p += 2 * weights.z_loss * root
         factor = (weights.labelled + of_every_p) * softmax.share
         at_label = of_every_p * jnp.exp(softmax.log_p) - weights.labelled * softmax.miss
         # The compiler drops the passes of the statistics that nobody reads.
-        summary = self.summarize([z], given) if self.with_statistics else Summary(None)
+        summary = self.summarize([z], inputs) if self.with_statistics else Summary(None)
         summary = summary._replace(terms=terms)
         if softmax.body is not None:
             return summary, LogitGradient(softmax.body, factor, z.only(labels).pull(at_label)[0])

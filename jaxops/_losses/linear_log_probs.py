@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxops._base.checks import as_array, as_bool
 from jaxops._base.trees import sum_of_present
 from jaxops._base.types import Input, Tree
-from jaxops._heads.objective import Given, Summary
+from jaxops._heads.objective import LossInputs, Summary
 from jaxops._heads.options import LowRank, Optimize
 from jaxops._losses.cross_entropy import CrossEntropy, Terms, TokenStats, token_stats
 from jaxops._losses.label_pivot import HeadCrossEntropy
@@ -34,32 +34,32 @@ class SeveralLabels(CrossEntropy):
     label. Only the predicted class can have `p` near 1, so only its part is written not to cancel.
     """
 
-    def summarize(self, logits: Sequence[Logits], given: Given) -> Summary:
+    def summarize(self, logits: Sequence[Logits], inputs: LossInputs) -> Summary:
         (z,) = logits
         softmax = around_prediction(z)
-        log_p = softmax.denominator.log_probabilities(z.at(given.tokens))
+        log_p = softmax.denominator.log_probabilities(z.at(inputs.labels))
         statistics = token_stats(softmax, log_p) if self.with_statistics else None
         return Summary(Terms(-log_p), (softmax, None), statistics)
 
     def pull(
         self,
         logits: Sequence[Logits],
-        given: Given,
+        inputs: LossInputs,
         saved: Tree,
         d_terms: Terms | None,
         d_statistics: TokenStats | None,
     ) -> tuple[Sequence[Array], Tree]:
-        (z,), (softmax, _), labels = logits, saved, given.tokens
+        (z,), (softmax, _), labels = logits, saved, inputs.labels
         d_log_p, d_entropy, d_log_total, _ = d_statistics or (None,) * 4
         if d_terms is not None and d_terms.labelled is not None:
             d_log_p = sum_of_present(d_log_p, -d_terms.labelled)
         if d_log_p is None:
-            return super().pull(logits, given._replace(tokens=None), saved, None, d_statistics)
+            return super().pull(logits, inputs._replace(labels=None), saved, None, d_statistics)
         d_predicted = jnp.where(labels == softmax.pivot, d_log_p, 0).sum(-1, keepdims=True)
         d_others = jnp.where(labels == softmax.pivot, 0, d_log_p)
         d_log_total = sum_of_present(d_log_total, -d_others.sum(-1, keepdims=True))
         d_rows = d_predicted, d_entropy, d_log_total, None
-        (d_z,), _ = super().pull(logits, given._replace(tokens=softmax.pivot), saved, None, d_rows)
+        (d_z,), _ = super().pull(logits, inputs._replace(labels=softmax.pivot), saved, None, d_rows)
 
         present = jnp.asarray(z.indices).ravel()  # They rise, with gaps if the vocabulary is split.
         places = jnp.searchsorted(present, labels, method="scan_unrolled")  # One kernel, no loop.

@@ -21,7 +21,7 @@ from jaxops._base.compiling import always_jit
 from jaxops._base.types import Input, Shape, Tree
 from jaxops._heads.engine import fused
 from jaxops._heads.linear import Head, projected
-from jaxops._heads.objective import Given, Objective, Targets
+from jaxops._heads.objective import LossInputs, Objective, Targets
 from jaxops._heads.options import LowRank, Optimize, Options, check_heads, check_vector
 from jaxops._losses.evaluation import Weighted, evaluate
 from jaxops._losses.targets import (
@@ -75,19 +75,19 @@ def _loss_on_heads(
         found = weigh_rows(targets, classes, shape, reduction, dtype)
         weights, targets, divisor, masked, skippable = found
         skippable = masked if weights_are_constant else skippable
-        given = objective.prepare(weights, targets, classes, shape)
+        inputs = objective.prepare(weights, targets, classes, shape)
         if divisor is not None:  # With it in the weights, a stored gradient is rounded only once.
-            given = given._replace(weights=jax.tree.map(lambda w: w / divisor, given.weights))
+            inputs = inputs._replace(weights=jax.tree.map(lambda w: w / divisor, inputs.weights))
         heads, adapter = heads[: options.outputs], heads[options.outputs :]
         if jax.tree.leaves(masking):
-            heads, given, is_cleared = _without_masked_nan(heads, given, dtype)
+            heads, inputs, is_cleared = _without_masked_nan(heads, inputs, dtype)
             masked |= is_cleared
         for a, b, _ in adapter:
             low_rank_x = projected(heads[0].x, a, options.precision, options.dtype)
             heads = *heads, Head(low_rank_x, b, None)
-        skippable = jnp.all(skippable & given.masked, -1, keepdims=True)
+        skippable = jnp.all(skippable & inputs.masked, -1, keepdims=True)
         losses, statistics = fused(
-            objective, heads, given, options, skippable if may_skip else None
+            objective, heads, inputs, options, skippable if may_skip else None
         )
         shown = functools.partial(_shown, masked=masked, targets=targets)
         return losses, None, jax.tree.map(shown, statistics)
@@ -96,15 +96,15 @@ def _loss_on_heads(
 
 
 def _without_masked_nan(
-    heads: tuple[Head, ...], given: Given, dtype: np.dtype
-) -> tuple[tuple[Head, ...], Given, Array]:
+    heads: tuple[Head, ...], inputs: LossInputs, dtype: np.dtype
+) -> tuple[tuple[Head, ...], LossInputs, Array]:
     """Zeroes each masked token whose NaN would reach the kernel's gradient, and says which."""
     safe = (jnp.abs(cast(head.x, dtype)) < _LARGEST_SAFE for head in heads)
     bad = ~functools.reduce(operator.and_, (jnp.all(s, -1, keepdims=True) for s in safe))
-    masked = jnp.all(given.masked, -1, keepdims=True)
+    masked = jnp.all(inputs.masked, -1, keepdims=True)
     clear = functools.partial(cleared, masked=masked, bad=bad)
     heads = tuple(head._replace(x=clear(head.x)) for head in heads)
-    return heads, given._replace(weights=jax.tree.map(clear, given.weights)), masked & bad
+    return heads, inputs._replace(weights=jax.tree.map(clear, inputs.weights)), masked & bad
 
 
 def _shown(statistic: Array, masked: Array, targets: Targets) -> Array:
@@ -125,13 +125,17 @@ def loss_on_heads(
     options: Options,
     reduction: Reduction,
     label_axes: Shape = (),
-    **given: Any,
+    **arguments: Any,
 ) -> Tree:
-    """Computes a loss of checked heads. `given` are the arguments of `as_targets`.
+    """Computes a loss of checked heads. The `arguments` are those of `as_targets`.
 
     The labels have the shape of the tokens, and then `label_axes`.
     """
-    targets, classes, weights = as_targets(**given), options.classes, given["sample_weights"]
+    targets, classes, weights = (
+        as_targets(**arguments),
+        options.classes,
+        arguments["sample_weights"],
+    )
     *tokens, length = options.logits_shape(heads)
     samples = *tokens, *label_axes
     targets = targets._replace(

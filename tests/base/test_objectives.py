@@ -19,20 +19,22 @@ FACTORS = np.float32([1, 2, 3])
 
 @dataclasses.dataclass(frozen=True)
 class ScaledSum(Objective):
-    """Each row's sum, times its weight, which it finds in this `field` of `given`."""
+    """Each row's sum, times its weight, which it finds in this `field` of `inputs`."""
 
     field: str
 
     def prepare(self, *arguments):
-        given = super().prepare(*arguments)
-        return given._replace(weights=jnp.ones_like(given.weights), **{self.field: given.weights})
+        inputs = super().prepare(*arguments)
+        return inputs._replace(
+            weights=jnp.ones_like(inputs.weights), **{self.field: inputs.weights}
+        )
 
-    def summarize(self, logits, given):
-        return Summary(logits[0].classes.sum(logits[0].values * getattr(given, self.field)))
+    def summarize(self, logits, inputs):
+        return Summary(logits[0].classes.sum(logits[0].values * getattr(inputs, self.field)))
 
-    def pull(self, logits, given, saved, d_terms, d_statistics):
-        d_values = d_terms * getattr(given, self.field) * jnp.ones_like(logits[0].values)
-        return [d_values], None if given.parameters is None else d_terms * logits[0].values
+    def pull(self, logits, inputs, saved, d_terms, d_statistics):
+        d_values = d_terms * getattr(inputs, self.field) * jnp.ones_like(logits[0].values)
+        return [d_values], None if inputs.parameters is None else d_terms * logits[0].values
 
 
 def in_a_head(objective, factors):
@@ -49,5 +51,5 @@ def on_whole_logits(objective, factors):
 def test_a_float_per_token_gets_its_gradient_or_an_error(run):
     gradient = jax.grad(lambda f: run(ScaledSum("parameters"), f))(FACTORS)
     assert_allclose(gradient, (X @ KERNEL).sum(1))
-    with pytest.raises(TypeError, match=r"given\.tokens"):
+    with pytest.raises(TypeError, match=r"inputs\.tokens"):
         jax.grad(lambda f: run(ScaledSum("tokens"), f))(FACTORS)

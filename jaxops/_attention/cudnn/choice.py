@@ -1,6 +1,6 @@
 """Decides whether a call takes cuDNN.
 
-The kernel must accept the call, and must agree with our own passes on a small call of the same kind.
+The kernel must accept the call, and agree with our own passes on a small call of the same kind.
 """
 
 import concurrent.futures
@@ -20,7 +20,7 @@ from jaxops._attention import passes as our_passes
 from jaxops._attention.arguments import Statics, as_operands, check_arguments
 from jaxops._attention.cudnn import passes as kernel_passes
 from jaxops._attention.cudnn.passes import arranged, padded_lengths, rules_for_mask
-from jaxops._attention.operands import CudnnCall, Differentiable, Method, Operands
+from jaxops._attention.operands import AttentionInputs, CudnnCall, Method, Operands
 from jaxops._base.checks import check_option
 from jaxops._base.compiling import logger
 from jaxops._base.settings import USES_VARIANTS, is_plain, only_looking
@@ -137,7 +137,7 @@ def both_passes(
     if module is our_passes:
         options["sizes"] = operands.inputs.scores_shape
     attended = module.forward(operands, **options)
-    wanted = Differentiable(True, True, True, False, bias=bias_gradient)
+    wanted = AttentionInputs(True, True, True, False, bias=bias_gradient)
     gradients = module.backward(operands, attended, (g, None), wanted, **options)
     return [attended.result, *jax.tree.leaves(gradients)]
 

@@ -12,8 +12,8 @@ from jaxops._attention.cudnn import kernel
 from jaxops._attention.cudnn.kernel import SHRINK, KernelInputs
 from jaxops._attention.operands import (
     Attended,
+    AttentionInputs,
     CudnnCall,
-    Differentiable,
     Method,
     Operands,
     Rules,
@@ -182,9 +182,9 @@ def backward(
     operands: Operands,
     attended: Attended,
     cotangents: tuple[Array, Array | None],
-    wanted: Differentiable,
+    wanted: AttentionInputs,
     method: Method,
-) -> Differentiable:
+) -> AttentionInputs:
     call, given = method.cudnn, operands.inputs
     assert call is not None
     names = ("query", "key", "value", "bias")[: 3 + bool(wanted.bias)]
@@ -211,5 +211,5 @@ def backward(
         len(names),
     )
     found = zip(names, pull(tuple(gradients)), strict=True)
-    nothing = Differentiable(None, None, None, None)
+    nothing = AttentionInputs(None, None, None, None)
     return nothing._replace(**{name: d for name, d in found if getattr(wanted, name)})
