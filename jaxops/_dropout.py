@@ -33,7 +33,7 @@ def scale_or_drop(x: Array, scale: Array, mask: Mask) -> Array:
 
     def backward(_: object, saved: tuple[Array, Mask], g: Array) -> tuple[Array, None, None]:
         scale, mask = saved
-        return _scaled_where.plain(mask.draw(g), g, scale), None, None
+        return _scaled_where.reference(mask.draw(g), g, scale), None, None
 
     return apply_rule(forward, backward, x, scale, mask)
 

@@ -13,7 +13,7 @@ from jaxops._base.arrays import widened
 from jaxops._base.opaque import Dispatched
 from jaxops._base.settings import assumed_platform
 
-PLATFORMS = ("cpu", "gpu", "tpu", "plain")
+PLATFORMS = ("cpu", "gpu", "tpu", "reference")
 cpu_only = pytest.mark.skipif(
     '__import__("jax").default_backend() != "cpu"', reason="about the CPU's compiler"
 )
@@ -38,7 +38,7 @@ def _dispatched_functions():
     return {f for module in modules for f in vars(module).values() if isinstance(f, Dispatched)}
 
 
-FUNCTIONS = {f.plain.__name__: f for f in _dispatched_functions()}
+FUNCTIONS = {f.reference.__name__: f for f in _dispatched_functions()}
 VARIANTS = {
     (name, platform): variant
     for name in sorted(FUNCTIONS)

@@ -34,7 +34,7 @@ def float32_variant(function: Dispatched, *platforms: Platform) -> Callable[[Fun
     def register(formula: Function) -> Function:
         @function.variant(*platforms)
         def by_dtype(x: Array, **options: float) -> Array:
-            return (formula if x.dtype == np.float32 else function.plain)(x, **options)
+            return (formula if x.dtype == np.float32 else function.reference)(x, **options)
 
         return formula
 

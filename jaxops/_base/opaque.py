@@ -79,7 +79,7 @@ class Call:
     mapped: tuple[Dims, ...] = ()
 
     def __repr__(self) -> str:
-        return self.function.plain.__name__
+        return self.function.reference.__name__
 
     def apply(self, f: Function, *leaves: Array) -> Tree:
         """Calls `f` in the function's place, on the leaves of its arguments."""
@@ -90,11 +90,14 @@ class Call:
 
         return functools.reduce(jax.vmap, self.mapped, on_leaves)(*leaves)
 
-    def plain(self, *leaves: Array) -> list[Array]:
-        return jax.tree.leaves(self.apply(self.function.plain, *leaves))
+    def reference(self, *leaves: Array) -> list[Array]:
+        return jax.tree.leaves(self.apply(self.function.reference, *leaves))
 
     def bind(self, *leaves: Array) -> Tree:
-        traced, early = _form.trace(self, self.function.plain, *leaves), self.function.early(self)
+        traced, early = (
+            _form.trace(self, self.function.reference, *leaves),
+            self.function.early(self),
+        )
         shown = {} if early is None else {"early": _form.trace(self, early, *leaves).jaxpr}
         results = _opaque_p.bind(*leaves, call=self, jaxpr=traced.jaxpr, **shown)
         return jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
@@ -107,19 +110,19 @@ def _form(call: Call, f: Function, *leaves: Array) -> Tree:
 
 
 class Opaque:
-    """A function that is one step. `plain` is what a jaxpr shows and what JAX differentiates."""
+    """A function that is one step. `reference` is what a jaxpr shows and what JAX differentiates."""
 
-    def __init__(self, plain: Function) -> None:
-        self.plain = plain
+    def __init__(self, reference: Function) -> None:
+        self.reference = reference
 
     def __call__(self, *arguments: Tree, **options: object) -> Tree:
         if is_plain():
-            return self.plain(*arguments, **options)
+            return self.reference(*arguments, **options)
         leaves, tree = jax.tree.flatten(arguments)
         return Call(self, tree, tuple(options.items()), current_settings()).bind(*leaves)
 
     def replacement(self, platform: str, exporting: bool) -> Function | None:
-        """Returns what to lower on this platform in the place of `plain`, if anything."""
+        """Returns what to lower on this platform in the place of `reference`, if anything."""
         return None
 
     def early(self, call: Call) -> Function | None:
@@ -131,7 +134,7 @@ class Opaque:
 
     def jvp(self, call: Call, primals: Sequence[Array], tangents: Sequence[Array]) -> Tree:
         """Returns the leaves of the results, and their tangents."""
-        return jvp_where_live(call.plain, primals, tangents)
+        return jvp_where_live(call.reference, primals, tangents)
 
     def batch(self, call: Call, leaves: Sequence[Array], dims: Dims) -> Tree:
         """Returns the results under `vmap`, mapped along axis 0."""
@@ -149,8 +152,8 @@ def in_one_step(*arguments: Tree, f: Function, **options: object) -> Tree:
 
 
 class _WithBatchingRule(Opaque):
-    def __init__(self, rule: Function, plain: Function) -> None:
-        super().__init__(plain)
+    def __init__(self, rule: Function, reference: Function) -> None:
+        super().__init__(reference)
         self._rule = rule
 
     def batch(self, call: Call, leaves: Sequence[Array], dims: Dims) -> Tree:
@@ -203,7 +206,7 @@ def _transpose(
 ) -> list[Array | None]:
     linear = [i for i, arg in enumerate(args) if ad.is_undefined_primal(arg)]
     pull = transposed(
-        lambda *xs: call.plain(*replace(args, linear, xs)), [args[i].aval for i in linear]
+        lambda *xs: call.reference(*replace(args, linear, xs)), [args[i].aval for i in linear]
     )
     return replace([None] * len(args), linear, pull(list(map(ad.instantiate_zeros, cotangents))))
 
@@ -218,7 +221,7 @@ def _batch(
     return results, [0] * len(results)
 
 
-# On its own, as under `disable_jit`, it runs the plain form, which is right on any device.
+# On its own, as under `disable_jit`, it runs the reference form, which is right on any device.
 _opaque_p = call_primitive("opaque", _evaluate)
 _opaque_p.def_impl(lambda *xs, **kw: always_jit()(functools.partial(_evaluate, **kw))(*xs))
 batching.fancy_primitive_batchers[_opaque_p] = _batch
@@ -232,15 +235,15 @@ for _lowering, _platform in _PLATFORMS.items():
 class Dispatched(Opaque):
     """An opaque function that may have variants. Use the class as a decorator."""
 
-    def __init__(self, plain: Function) -> None:
-        super().__init__(plain)
+    def __init__(self, reference: Function) -> None:
+        super().__init__(reference)
         self.variants: dict[str, Function] = {}
 
     def variant(self, *platforms: Platform) -> Callable[[Function], Function]:
-        """Registers a function that these platforms run in the place of `self.plain`.
+        """Registers a function that these platforms run in the place of `self.reference`.
 
         It takes the same arguments and returns the same results, up to rounding. It may call
-        `self.plain`, and is never differentiated.
+        `self.reference`, and is never differentiated.
         """
 
         def register(f: Function) -> Function:
@@ -254,8 +257,8 @@ class Dispatched(Opaque):
 
 
 class _WithSlope(Dispatched):
-    def __init__(self, slope: Function, plain: Function) -> None:
-        super().__init__(plain)
+    def __init__(self, slope: Function, reference: Function) -> None:
+        super().__init__(reference)
         self._slope = slope
 
     def jvp(

@@ -154,7 +154,7 @@ def _normalized(
     is_empty = devices.across(lax.pmin, span.reduce(row_sum, cast(counts, np.int32))) == 0
     in_empty_row = span.spread(is_empty, z)
     # Collectives must stay where their `vmap` can see them, and outside any branch.
-    measure = measure_part if devices.axis_name is None else measure_part.plain
+    measure = measure_part if devices.axis_name is None else measure_part.reference
     operands = z, jnp.where(is_empty, 1, epsilon), counts, in_empty_row
     rows = measure(*operands, span=span, centre=layout.centre, devices=devices)
     standardize = span.spread(rows, z)

@@ -20,7 +20,7 @@ from jaxops._base.types import Tree
 from jaxops._heads.linear import Head, LogitGradient, Products
 from jaxops._heads.objective import LossInputs, Objective, is_per_token
 from jaxops._heads.options import Options
-from jaxops._heads.plans import PLAIN, Counted, Tuning
+from jaxops._heads.plans import DEFAULT_TUNING, Counted, Tuning
 
 _SUMS_PER_BLOCK = 2**25
 
@@ -156,7 +156,7 @@ def multiply_out(
     products: Products,
     wants: Head,
     dtype: np.dtype,
-    tuning: Tuning = PLAIN,
+    tuning: Tuning = DEFAULT_TUNING,
 ) -> Head:
     """Returns a head's gradients from the stored one of its logits. The kernel's is in `dtype`."""
     *tokens, hidden = head.x.shape
@@ -206,7 +206,7 @@ def recompute(
     wanted: tuple[Head, ...],
     wanted_broadcast: tuple[bool, ...],
     kernel_dtypes: tuple[np.dtype, ...],
-    tuning: Tuning = PLAIN,
+    tuning: Tuning = DEFAULT_TUNING,
 ) -> tuple[tuple[Head, ...], list[Array | None]]:
     """Makes the logits again, for the cotangents of the heads and of `inputs.broadcast`'s leaves.
 

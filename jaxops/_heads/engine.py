@@ -28,7 +28,7 @@ def use_tuning(platform: Platform, tuning: Tuning) -> None:
     """Makes the passes run with this tuning on a platform."""
     TUNINGS[platform] = tuning
     for step in (sweep_tokens, multiply_out, recompute):
-        step.variant(platform)(functools.partial(step.plain, tuning=tuning))
+        step.variant(platform)(functools.partial(step.reference, tuning=tuning))
 
 
 def fused(

@@ -16,7 +16,7 @@ from jaxops._heads.backward import logits_by_blocks
 from jaxops._heads.linear import Head, LogitGradient, Products, add_corrections, with_bias
 from jaxops._heads.objective import LossInputs, Objective, Operands, Summary
 from jaxops._heads.options import Options
-from jaxops._heads.plans import PLAIN, Plan, Tuning, gradient_dtype
+from jaxops._heads.plans import DEFAULT_TUNING, Plan, Tuning, gradient_dtype
 from jaxops._math.logits import Logits
 
 
@@ -77,7 +77,7 @@ def sweep_tokens(
     plan: Plan,
     wanted: tuple[Head, ...],
     needs_masked: bool,
-    tuning: Tuning = PLAIN,
+    tuning: Tuning = DEFAULT_TUNING,
 ) -> ForwardResults:
     """Summarizes all rows. Under "accumulate" and "store", one output has `wanted` gradients.
 

@@ -42,7 +42,7 @@ class Counted(NamedTuple):
 
 
 class Tuning(NamedTuple):
-    """What suits a platform. The default is the plain form, which JAX can differentiate."""
+    """What suits a platform. The default is the reference form, which JAX can differentiate."""
 
     tokens_per_chunk: Callable[[Plan, int, int, int], int] = _tokens_per_chunk
     least_classes: int = 2048  # In a block.
@@ -89,13 +89,13 @@ class Tuning(NamedTuple):
         return min(size, options.chunk_size * classes // tokens) if options.chunk_size else size
 
 
-PLAIN = Tuning()
+DEFAULT_TUNING = Tuning()
 TUNINGS: dict[str, Tuning] = {}  # The back ends enter theirs by platform.
 
 
 def likely_tuning() -> Tuning:
     """Returns the tuning for a choice that must be made while tracing."""
-    return TUNINGS.get(likely_platform(), PLAIN)
+    return TUNINGS.get(likely_platform(), DEFAULT_TUNING)
 
 
 def gradient_dtype(options: Options, heads: Sequence[Head], wanted: Sequence[Head]) -> np.dtype:

@@ -56,7 +56,9 @@ def _batch(
 
     def of_item(labels: Array, masked: Array) -> Array:
         entries = classes.pick(cast(x, working_dtype(x.dtype)), labels)
-        return _losses.plain(entries, jnp.minimum(labels, 0), masked, classes=classes, **options)
+        return _losses.reference(
+            entries, jnp.minimum(labels, 0), masked, classes=classes, **options
+        )
 
     return jax.vmap(of_item, dims[1:])(labels, masked)
 

@@ -1,1 +1,1 @@
-"""The mathematics that operators share: each piece once, in its plain form."""
+"""The mathematics that operators share: each piece once, in its reference form."""

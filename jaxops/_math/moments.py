@@ -192,7 +192,7 @@ def measure_part(
     span: Span,
     centre: bool,
     devices: Devices,
-    measure: Function = measure_rows.plain,
+    measure: Function = measure_rows.reference,
 ) -> Standardizer:
     """Measures the entries that count. A row without any is taken for zeros."""
     part = _PartialSpan(span, counts | in_empty_row, devices)

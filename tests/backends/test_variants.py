@@ -1,4 +1,4 @@
-"""Each variant alone, against the plain form of the operator that calls it."""
+"""Each variant alone, against the reference form of the operator that calls it."""
 
 import functools
 import re
@@ -92,7 +92,7 @@ def program_that_calls(name):
         if "attention" not in key[0]  # Its own tests run each variant against the definition.
     ],
 )
-def test_a_variant_agrees_with_the_plain_form(name, platform, monkeypatch):
+def test_a_variant_agrees_with_the_reference_form(name, platform, monkeypatch):
     monkeypatch.setattr("jaxops._heads.plans._LOGITS_PER_BLOCK", 1)
 
     def run(variants):
@@ -101,8 +101,8 @@ def test_a_variant_agrees_with_the_plain_form(name, platform, monkeypatch):
             lowered = quick_jit(f).lower(*arguments)
         return lowered.as_text(), jax.tree.map(np.float32, lowered.compile()(*arguments))
 
-    (program, results), (plain, expected) = run({name: VARIANTS[name, platform]}), run({})
-    assert program != plain
+    (program, results), (reference, expected) = run({name: VARIANTS[name, platform]}), run({})
+    assert program != reference
     assert_close(results, expected, 2e-6)
 
 

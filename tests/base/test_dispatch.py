@@ -17,8 +17,8 @@ def cube(x, *, factor=1):
 
 
 # These are wrong on purpose, to show which one ran.
-cube.variant("cpu")(lambda x, **options: cube.plain(x, **options) + 100)
-cube.variant("gpu")(lambda x, **options: cube.plain(x, **options) + 200)
+cube.variant("cpu")(lambda x, **options: cube.reference(x, **options) + 100)
+cube.variant("gpu")(lambda x, **options: cube.reference(x, **options) + 200)
 
 
 @pytest.mark.parametrize(("platform", "mark"), [("cpu", 100), ("cuda", 200), ("tpu", 0)])

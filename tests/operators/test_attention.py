@@ -84,7 +84,7 @@ def test_random_options_in_a_cpus_tiles(seed):
 
 @pytest.mark.parametrize("seed", [case(seed, always=False) for seed in range(100, 104)])
 def test_random_options_in_an_accelerators_tiles(seed):
-    with variants_of("plain"):
+    with variants_of("reference"):
         check_call(*random_call(seed, lengths=(1100, 1300)))
 
 

@@ -21,7 +21,7 @@ def _attention(
 def _attention_on_gpu(step: AttentionPass, *arrays: Tree, method: Method, **options: Any) -> Tree:
     if method.cudnn is None:
         return _attention(step, *arrays, method=method, **options)
-    logger.debug("%s runs on cuDNN.", step.plain.__name__)
+    logger.debug("%s runs on cuDNN.", step.reference.__name__)
     return step.on_cudnn(*arrays, method=method, **options)
 
 

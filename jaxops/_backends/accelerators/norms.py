@@ -47,4 +47,4 @@ def _measure_narrow_groups(x: Array, epsilon: Array, span: Span) -> Standardizer
 def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Standardizer:
     if span.groups and x.dtype.itemsize == 2:
         return _measure_narrow_groups(x, epsilon, span)
-    return measure_rows.plain(x, epsilon, span=span, centre=centre)
+    return measure_rows.reference(x, epsilon, span=span, centre=centre)

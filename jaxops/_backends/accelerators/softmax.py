@@ -62,13 +62,13 @@ def _probabilities(x: Array, where: Array | None) -> Array:
 @softmax_value.variant("gpu")
 def _softmax_value(x: Array, where: Array | None, *, axes: Axes) -> Array:
     if not _is_short(x, axes):
-        return softmax_value.plain(x, where, axes=axes)
+        return softmax_value.reference(x, where, axes=axes)
     return cast(only_where(_probabilities(x, where), where, 0), x.dtype)
 
 
 @softmax_forward.variant("gpu")
 def _softmax_forward(x: Array, where: Array | None, *, axes: Axes) -> tuple[Array, Denominator]:
-    p, denominator = softmax_forward.plain(x, where, axes=axes)
+    p, denominator = softmax_forward.reference(x, where, axes=axes)
     return _softmax_value(x, where, axes=axes) if _is_short(x, axes) else p, denominator
 
 
@@ -77,7 +77,7 @@ def _softmax_backward(
     kept: Array, where: Array | None, statistics: Denominator, cotangent: Array, *, axes: Axes
 ) -> Array:
     if not _is_short(kept, axes):
-        return softmax_backward.plain(kept, where, statistics, cotangent, axes=axes)
+        return softmax_backward.reference(kept, where, statistics, cotangent, axes=axes)
     p = lax.optimization_barrier(kept)
     p = p if keeps_result(p) else _probabilities(p, where)
     g = jnp.where(p == 0, 0, cast(cotangent, p.dtype))
@@ -89,7 +89,7 @@ def _softmax_backward(
 def _log_softmax_forward(
     x: Array, where: Array | None, *, axes: Axes
 ) -> tuple[Array, SplitDenominator]:
-    y, statistics = log_softmax_forward.plain(x, where, axes=axes)
+    y, statistics = log_softmax_forward.reference(x, where, axes=axes)
     if not _is_short(x, axes):
         return y, statistics
     centred = _centred(x, where)
@@ -104,7 +104,7 @@ def _log_softmax_backward(
     x: Array, where: Array | None, statistics: SplitDenominator, cotangent: Array, *, axes: Axes
 ) -> Array:
     if not _is_short(x, axes):
-        return log_softmax_backward.plain(x, where, statistics, cotangent, axes=axes)
+        return log_softmax_backward.reference(x, where, statistics, cotangent, axes=axes)
     p = _probabilities(lax.optimization_barrier(x), where)
     g = only_where(cast(cotangent, p.dtype), where, 0)
     minor = jnp.where(p < _MINOR, p, 0)

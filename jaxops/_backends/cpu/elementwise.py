@@ -54,9 +54,9 @@ def _uniform_draws(words: Array, *, impl: object, shape: Shape, dtype: DTypeLike
     """Draws the same numbers in one pass. JAX's loop passes through memory in every round."""
     if draws_in_parts(impl, shape):
         return threefry_uniform(words, *flat_indices(shape), np.dtype(dtype))
-    return uniform_draws.plain(words, impl=impl, shape=shape, dtype=dtype)
+    return uniform_draws.reference(words, impl=impl, shape=shape, dtype=dtype)
 
 
 @successes.variant("cpu")
 def _successes(draws: Array, p: Array) -> Array:
-    return computed_once(successes.plain(draws, p))
+    return computed_once(successes.reference(draws, p))

@@ -32,7 +32,7 @@ def computed_once(x: Array) -> Array:
 
 @nan_if_invalid.variant("cpu")
 def _nan_if_invalid(result: Array, validity: Array) -> Array:
-    return in_one_loop(nan_if_invalid.plain(result, validity))
+    return in_one_loop(nan_if_invalid.reference(result, validity))
 
 
 opaque.computed_once.variant("cpu")(computed_once)

@@ -24,7 +24,7 @@ _BLOCK = 2**19
 
 
 def _widened_product(dims: Dims, a: Array, b: Array, **options: object) -> Array:
-    return jax.vmap(functools.partial(product.plain, **options), dims)(a, b)
+    return jax.vmap(functools.partial(product.reference, **options), dims)(a, b)
 
 
 @batched_by(_widened_product)
@@ -48,7 +48,7 @@ def _sealed_product(
 
 @product.variant("cpu")
 def _product(a: Array, b: Array, **options: object) -> Array:
-    return (_sealed_product if a.dtype == jnp.bfloat16 else product.plain)(a, b, **options)
+    return (_sealed_product if a.dtype == jnp.bfloat16 else product.reference)(a, b, **options)
 
 
 @add_outer_products.variant("cpu")
@@ -56,7 +56,7 @@ def _add_outer_products(total: Array, x: Array, d_logits: Array, **options: Any)
     """Adds block by block, since XLA cannot add a product in place without a second kernel."""
     transposed, hidden = options["transposed"], x.shape[-1]
     if not all(isinstance(a.size, int) and a.size for a in (total, x)):
-        return add_outer_products.plain(total, x, d_logits, **options)
+        return add_outer_products.reference(total, x, d_logits, **options)
     shards = math.gcd(d_logits.shape[-1], likely_devices(total))
     columns = (shards, -1) if shards > 1 else (-1,)
     d_logits = d_logits.reshape(*d_logits.shape[:-1], *columns)
@@ -79,18 +79,18 @@ def _add_outer_products(total: Array, x: Array, d_logits: Array, **options: Any)
     return walk_chunks(step, grouped, d_logits.shape[-1], width)[0].reshape(total.shape)
 
 
-def _on_bits(plain: Function, *arrays: Array, **options: int) -> Array:
+def _on_bits(reference: Function, *arrays: Array, **options: int) -> Array:
     """Slices integers, since to slice a narrow float XLA would convert the whole array."""
     *data, start = arrays
     dtype = data[0].dtype
     if not is_floating(dtype) or dtype.itemsize >= 4:
-        return plain(*arrays, **options)
+        return reference(*arrays, **options)
     data, start = lax.optimization_barrier((data, start))  # Or the bits are copied before the loop.
-    return lax.bitcast_convert_type(plain(*map(bits_of, data), start, **options), dtype)
+    return lax.bitcast_convert_type(reference(*map(bits_of, data), start, **options), dtype)
 
 
 for _slicing in (take_part, put_part):
-    _slicing.variant("cpu")(functools.partial(_on_bits, _slicing.plain))
+    _slicing.variant("cpu")(functools.partial(_on_bits, _slicing.reference))
 
 
 def _tokens_in_a_cache(plan: Plan, hidden: int, classes: int, outputs: int) -> int:

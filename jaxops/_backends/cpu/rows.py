@@ -32,12 +32,12 @@ from jaxops._math.moments import (
 
 @exponentials.variant("cpu")
 def _exponentials(*arrays: Array) -> Array:
-    return computed_once(exponentials.plain(*arrays))
+    return computed_once(exponentials.reference(*arrays))
 
 
 @cotangent_sum.variant("cpu")
 def _cotangent_sum(cotangent: Array, *, axes: Axes) -> Array:
-    return in_one_loop(cotangent_sum.plain(cotangent, axes=axes))
+    return in_one_loop(cotangent_sum.reference(cotangent, axes=axes))
 
 
 @pull_softmax.variant("cpu")
@@ -51,7 +51,7 @@ def _pull_softmax(p: Array, cotangent: Array, *, axes: Axes) -> Array:
 # The backward pass reads the probabilities several times, so whichever pass makes them stores them.
 @softmax_forward.variant("cpu")
 def _softmax_forward(x: Array, where: Array | None, *, axes: Axes) -> tuple[Array, Denominator]:
-    p, denominator = softmax_forward.plain(x, where, axes=axes)
+    p, denominator = softmax_forward.reference(x, where, axes=axes)
     return computed_once(p) if keeps_result(x) else p, denominator
 
 
@@ -60,7 +60,7 @@ def _softmax_backward(
     kept: Array, where: Array | None, denominator: Denominator, cotangent: Array, *, axes: Axes
 ) -> Array:
     p = kept if keeps_result(kept) else computed_once(denominator.probabilities(kept, where))
-    return softmax_backward.plain(p, where, denominator, cotangent, axes=axes)
+    return softmax_backward.reference(p, where, denominator, cotangent, axes=axes)
 
 
 @rival_sum.variant("cpu")
@@ -73,7 +73,7 @@ def _rival_sum(rivals: Array, *, axes: Axes) -> Array:
 @measure_rows.variant("cpu")
 def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Standardizer:
     """Tries the mean of the squares less the square of the mean. A branch costs a CPU nothing."""
-    careful = functools.partial(measure_rows.plain, x, epsilon, span=span, centre=centre)
+    careful = functools.partial(measure_rows.reference, x, epsilon, span=span, centre=centre)
     if epsilon.dtype != np.float32:
         return careful()
     z = cast(x, np.float32)
@@ -95,7 +95,7 @@ def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Stan
     return lax.cond(jnp.all(is_safe), lambda: quick, mended)
 
 
-measure_part.variant("cpu")(functools.partial(measure_part.plain, measure=_measure_rows))
+measure_part.variant("cpu")(functools.partial(measure_part.reference, measure=_measure_rows))
 
 
 @weighted_sum.variant("cpu")
@@ -103,7 +103,7 @@ def _weighted_sum(x: Array, weights: Array | None, *, axes: Axes) -> Array:
     """Computes the sum as a matrix times a vector, where it is one."""
     along = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
     if weights is None or weights.shape != along:
-        return weighted_sum.plain(x, weights, axes=axes)
+        return weighted_sum.reference(x, weights, axes=axes)
     vector = lax.squeeze(weights, [axis for axis in range(x.ndim) if axis not in axes])
     pairs = (tuple(range(len(axes))), tuple(sorted(axes)))
     return lax.expand_dims(lax.dot_general(vector, x, (pairs, ((), ())), "highest"), axes)
