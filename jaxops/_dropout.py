@@ -31,8 +31,8 @@ def scale_or_drop(x: Array, scale: Array, mask: Mask) -> Array:
     def forward(_: object, x: Array, scale: Array, mask: Mask) -> tuple[Array, tuple[Array, Mask]]:
         return _scaled_where(mask.draw(x), x, scale), (scale, mask)
 
-    def backward(_: object, saved: tuple[Array, Mask], g: Array) -> tuple[Array, None, None]:
-        scale, mask = saved
+    def backward(_: object, residuals: tuple[Array, Mask], g: Array) -> tuple[Array, None, None]:
+        scale, mask = residuals
         return _scaled_where.reference(mask.draw(g), g, scale), None, None
 
     return apply_rule(forward, backward, x, scale, mask)

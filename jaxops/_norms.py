@@ -113,8 +113,8 @@ def _normalize_rows(
         y = scaled_and_shifted(span.spread(rows, x)(cast(x, wide)), scale, bias)
         return cast(y, dtype), (x, scale, rows)
 
-    def backward(_: object, saved: Tree, cotangent: Array) -> tuple[Array, ...]:
-        x, scale, rows = saved
+    def backward(_: object, residuals: Tree, cotangent: Array) -> tuple[Array, ...]:
+        x, scale, rows = residuals
         return pull_norm(cast(x, wide), cast(cotangent, wide), scale, rows, span, constant)
 
     return apply_rule(forward, backward, x, scale, bias, epsilon)

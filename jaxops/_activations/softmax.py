@@ -25,8 +25,8 @@ from jaxops._math.denominators import (
     cotangent_sum,
     existing_logits,
     exponentials,
-    pull_softmax,
     softmax_value,
+    softmax_vjp,
 )
 
 
@@ -49,7 +49,7 @@ def softmax_backward(
     kept: Array, where: Array | None, denominator: Denominator, cotangent: Array, *, axes: Axes
 ) -> Array:
     p = kept if keeps_result(kept) else denominator.probabilities(kept, where)
-    gradient = pull_softmax(p, only_where(cast(cotangent, p.dtype), where, 0), axes=axes)
+    gradient = softmax_vjp(p, only_where(cast(cotangent, p.dtype), where, 0), axes=axes)
     return jnp.where(denominator.is_empty, 0, only_where(gradient, where, 0))
 
 
@@ -60,8 +60,8 @@ def _softmax(x: Array, where: Array | None, axes: Axes) -> Array:
         p, denominator = softmax_forward(x, where, axes=axes)
         return p, (p if keeps_result(x) else x, where, denominator)
 
-    def backward(_: object, saved: Tree, cotangent: Array) -> tuple[Array, None]:
-        return softmax_backward(*saved, cotangent, axes=axes), None
+    def backward(_: object, residuals: Tree, cotangent: Array) -> tuple[Array, None]:
+        return softmax_backward(*residuals, cotangent, axes=axes), None
 
     return apply_rule(forward, backward, x, where)
 
@@ -81,7 +81,7 @@ def log_softmax_backward(
 ) -> Array:
     e = exponentials(existing_logits(x, where), denominator.peak)
     g = only_where(cast(cotangent, e.dtype), where, 0)
-    gradient = denominator.pull_log_softmax(e, g, cotangent_sum(g, axes=axes))
+    gradient = denominator.log_softmax_vjp(e, g, cotangent_sum(g, axes=axes))
     return jnp.where(denominator.is_empty, 0, only_where(gradient, where, 0))
 
 
@@ -90,8 +90,8 @@ def _log_softmax(x: Array, where: Array | None, axes: Axes) -> Array:
         y, denominator = log_softmax_forward(x, where, axes=axes)
         return y, (x, where, denominator)
 
-    def backward(_: object, saved: Tree, cotangent: Array) -> tuple[Array, None]:
-        return log_softmax_backward(*saved, cotangent, axes=axes), None
+    def backward(_: object, residuals: Tree, cotangent: Array) -> tuple[Array, None]:
+        return log_softmax_backward(*residuals, cotangent, axes=axes), None
 
     return apply_rule(forward, backward, x, where)
 

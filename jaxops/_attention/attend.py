@@ -86,7 +86,7 @@ class AttentionPass(Dispatched):
         variant = None if exporting and platform == "gpu" else self.variants.get(platform)
         return variant or self.in_tiles
 
-    def early(self, call: Call) -> Function | None:
+    def partitioned_variant(self, call: Call) -> Function | None:
         method: Any = dict(call.options)["method"]
         return self.on_cudnn if method.cudnn else None
 
@@ -185,10 +185,10 @@ def attend(operands: Operands, *, method: Method) -> tuple[Array, Array]:
 
     def backward(
         wanted: tuple[Operands],
-        saved: tuple[Operands, Attended],
+        residuals: tuple[Operands, Attended],
         cotangents: tuple[Array | None, ...],
     ) -> tuple[Operands]:
-        (operands, attended), (g, d_logsumexp) = saved, cotangents
+        (operands, attended), (g, d_logsumexp) = residuals, cotangents
         g = jnp.zeros_like(attended.result) if g is None else g
         flags = AttentionInputs(*map(bool, wanted[0].inputs))
         found = attention_backward(

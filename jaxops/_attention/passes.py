@@ -123,7 +123,7 @@ class _Scores:
         bound = jnp.linalg.norm(g, axis=-1, keepdims=True) * size * gain + jnp.abs(level)
         return in_float16(d_z, largest_finite(bound, (-3, -2)))
 
-    def pull_cap(self, d_z: Array) -> tuple[Array, Array | None]:
+    def cap_vjp(self, d_z: Array) -> tuple[Array, Array | None]:
         """Returns the cotangents of the scores before the cap, and of the cap for each query."""
         if self._softcap is None:
             return d_z, None
@@ -224,7 +224,7 @@ def backward(
     """Returns the `wanted` gradients, from the cotangents of the result and of the logsumexp."""
     inputs, walk, wide = operands.inputs, Walk(operands, sizes), operands.inputs.scale.dtype
 
-    def pull_row(sums: AttentionInputs, row: Tile) -> AttentionInputs:
+    def row_vjp(sums: AttentionInputs, row: Tile) -> AttentionInputs:
         query, scale = _queries(operands, row), row.take(inputs.scale)
         peak, total = row.take(attended.peak), row.take(attended.total)
         counts = all_present(total != 0, row.after_overlap(-2))
@@ -242,7 +242,7 @@ def backward(
         # With these transposed once, no product has to transpose a tile.
         query_t, g_t = (jnp.moveaxis(x, -1, -3) for x in (query, g))
 
-        def pull_tile(
+        def tile_vjp(
             carry: tuple[AttentionInputs, Array], tile: Tile
         ) -> tuple[AttentionInputs, Array]:
             sums, d_scaled = carry
@@ -253,14 +253,14 @@ def backward(
             if wanted.value and tile.sizes == tile.shape:  # Then `p` can make room for `d_z`.
                 d_value, value = in_order(d_value, value)
             d_z = p * (scores.dropped(scores.dot_keys(g, value)) - level)
-            d_uncapped, d_softcap = scores.pull_cap(d_z)
+            d_uncapped, d_softcap = scores.cap_vjp(d_z)
             d_narrow, factor = scores.narrowed(d_uncapped, g, value, level)
             d_key = scores.sum_per_key(query_t, d_narrow if share is None else d_narrow * share)
             parts = AttentionInputs(None, d_key * factor * of_group, d_value, None, d_softcap, d_z)
             d_scaled += factor * scores.product("gts,sh->gth", d_narrow, scores.take(inputs.key))
             return _added(sums, parts, tile, walk.key_layout), d_scaled
 
-        sums, d_scaled = walk.tiles(row, pull_tile, (sums, _zeros(inputs, query.shape)))
+        sums, d_scaled = walk.tiles(row, tile_vjp, (sums, _zeros(inputs, query.shape)))
         parts = AttentionInputs(d_scaled * scale, None, None, d_scaled * query)
         if inputs.sinks is not None:
             of_sink = _fading(row.take(inputs.sinks), peak) * late
@@ -269,7 +269,7 @@ def backward(
 
     pairs = zip((inputs.query, *walk.keys_and_values, *inputs[3:]), wanted, strict=True)
     zeros = AttentionInputs(*(_zeros(inputs, x.shape) if flag else None for x, flag in pairs))
-    sums = walk.rows(pull_row, zeros)
+    sums = walk.rows(row_vjp, zeros)
     if walk.key_layout == KEY_COLUMNS:
         d_key, d_value = jax.tree.map(lambda x: jnp.moveaxis(x, -1, -4), sums[1:3])
         return sums._replace(key=d_key, value=d_value)

@@ -51,7 +51,7 @@ def _stock_beats_our_tiles(arguments: Arguments) -> bool:
 def _like_stock(arguments: Arguments, *, statics: Statics) -> tuple[Array, Array] | None:
     def run(arguments: Arguments) -> tuple[Array | None, Array | None]:
         if arguments.dropout is not None:
-            return attention(*_with_blind_queries_flattened(arguments, statics))
+            return attention(*_unmask_empty_rows(arguments, statics))
         result, logsumexp = attention(arguments, statics)
         hiding = arguments.mask, arguments.key_value_seq_lengths, statics.left
         if result is not None and (jax.tree.leaves(hiding) or (statics.right or 0) < 0):
@@ -65,21 +65,19 @@ def _like_stock(arguments: Arguments, *, statics: Statics) -> tuple[Array, Array
     return result, lax.stop_gradient(jnp.where(logsumexp == -jnp.inf, _HIDDEN_SCORE, logsumexp))
 
 
-def _with_even_averages(result: Array, is_blind: Array, arguments: Arguments) -> Array:
+def _with_even_averages(result: Array, is_empty: Array, arguments: Arguments) -> Array:
     """Gives the average of all values to each query that exists and sees no key."""
     if (lengths := arguments.query_seq_lengths) is not None:
-        lengths = with_rank(lengths[..., None, None], is_blind.ndim)
-        is_blind &= numbers_along(is_blind.shape, -2) < lengths
+        lengths = with_rank(lengths[..., None, None], is_empty.ndim)
+        is_empty &= numbers_along(is_empty.shape, -2) < lengths
     value = arguments.value
     total = jnp.sum(value, -3, working_dtype(value.dtype), keepdims=True)
     mean = total / cast(jnp.asarray(jax.core.max_dim(value.shape[-3], 1)), total.dtype)
     mean = jnp.repeat(mean, result.shape[-2] // value.shape[-2], -2)
-    return jnp.where(is_blind[..., None], cast(mean, result.dtype), result)
+    return jnp.where(is_empty[..., None], cast(mean, result.dtype), result)
 
 
-def _with_blind_queries_flattened(
-    arguments: Arguments, statics: Statics
-) -> tuple[Arguments, Statics]:
+def _unmask_empty_rows(arguments: Arguments, statics: Statics) -> tuple[Arguments, Statics]:
     """Lets a query without a key see all keys with scores of 0, so that dropout acts on it too.
 
     Only Flax's attention has dropout, and its only rules are a mask and the causal flag.
@@ -90,10 +88,10 @@ def _with_blind_queries_flattened(
     mask = lax.expand_dims(mask, range(query.ndim - mask.ndim))
     if statics.right == 0:
         mask &= with_rank(jnp.tri(query.shape[-3], key.shape[-3], dtype=bool), mask.ndim)
-    is_blind = ~jnp.any(mask, -1, keepdims=True)
+    is_empty = ~jnp.any(mask, -1, keepdims=True)
     flattened = arguments._replace(
-        query=jnp.where(jnp.swapaxes(is_blind, -2, -3), 0, query),
-        bias=None if bias is None else jnp.where(is_blind, 0, with_rank(bias, mask.ndim)),
-        mask=mask | is_blind,
+        query=jnp.where(jnp.swapaxes(is_empty, -2, -3), 0, query),
+        bias=None if bias is None else jnp.where(is_empty, 0, with_rank(bias, mask.ndim)),
+        mask=mask | is_empty,
     )
     return flattened, statics._replace(right=None)

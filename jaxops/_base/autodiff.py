@@ -45,11 +45,11 @@ def apply_rule(forward: Forward, backward: Backward, *operands: Tree) -> Tree:
     differentiated. They run under the JAX settings of this call, and may not close over a tracer.
 
     Args:
-        forward: `(wanted, *operands) -> (result, saved)`. Higher orders differentiate it, so its
-            own derivatives must be right. It must read every operand that `vmap` could map.
-        backward: `(wanted, saved, cotangent) -> cotangents`, linear in `cotangent`, which is None
-            for a part of the result that nothing uses. They have the structure of the operands,
-            with None for zero, and may be broadcast or of a wider dtype.
+        forward: `(wanted, *operands) -> (result, residuals)`. Higher orders differentiate it, so
+            its own derivatives must be right. It must read every operand that `vmap` could map.
+        backward: `(wanted, residuals, cotangent) -> cotangents`, linear in `cotangent`, which is
+            None for a part of the result that nothing uses. They have the structure of the
+            operands, with None for zero, and may be broadcast or of a wider dtype.
     """
     leaves, tree = flatten(operands)
     forward, backward = with_current_settings(forward), with_current_settings(backward)
@@ -70,8 +70,8 @@ def apply_rule(forward: Forward, backward: Backward, *operands: Tree) -> Tree:
         def fwd(*leaves: CustomVJPPrimal) -> tuple[Tree, Tree]:
             return forward(wanted, *tree.unflatten(jnp.asarray(x.value) for x in leaves))
 
-        def bwd(saved: Tree, cotangent: Tree) -> tuple[Array | None, ...]:
-            found = backward(wanted, saved, floats_only(cotangent))
+        def bwd(residuals: Tree, cotangent: Tree) -> tuple[Array | None, ...]:
+            found = backward(wanted, residuals, floats_only(cotangent))
             found = per_leaf(tuple(found), wanted)
             return tuple(
                 _reduce_to(aval, gradient) if flag and gradient is not None else None
@@ -212,13 +212,13 @@ class Derivative:
         floats = [i for i, y in enumerate(results) if is_inexact(y.dtype) and live]
         options = {"push": push, "pull": pull, "types": types, "is_trusted": is_trusted}
         operands = *self.residuals, *live.values()
-        pushed = _linear_p.bind(*operands, saved=len(self.residuals), **options) if floats else ()
+        pushed = _linear_p.bind(*operands, count=len(self.residuals), **options) if floats else ()
         zeros = [SymbolicZero(y.to_tangent_aval()) for y in results]
         return tree.unflatten(replace(zeros, floats, pushed))
 
 
-def _evaluate(*args: Array, push: Function, saved: int, **_: object) -> list[Array]:
-    return list(push(args[:saved], args[saved:]))
+def _evaluate(*args: Array, push: Function, count: int, **_: object) -> list[Array]:
+    return list(push(args[:count], args[count:]))
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Tree:
@@ -229,7 +229,7 @@ def _transpose(
     cotangents: Sequence[Array],
     *args: Array,
     pull: Function,
-    saved: int,
+    count: int,
     is_trusted: bool,
     **_: object,
 ) -> Sequence[Array | None]:
@@ -237,10 +237,10 @@ def _transpose(
         return [None] * len(args)
     if is_trusted and is_jit_disabled():
         pull = functools.partial(in_one_step, f=pull)
-    pulled = pull(args[:saved], tuple(c if _is_live(c) else None for c in cotangents))
-    return [None] * saved + [
+    pulled = pull(args[:count], tuple(c if _is_live(c) else None for c in cotangents))
+    return [None] * count + [
         cotangent if ad.is_undefined_primal(tangent) else None
-        for cotangent, tangent in zip(pulled, args[saved:], strict=True)
+        for cotangent, tangent in zip(pulled, args[count:], strict=True)
     ]
 
 
@@ -251,7 +251,7 @@ def _batch(
     *,
     push: Function,
     pull: Function,
-    saved: int,
+    count: int,
     types: Sequence[Aval],
     **params: object,
 ) -> tuple[Sequence[Array], Dims]:
@@ -262,16 +262,16 @@ def _batch(
             return tangents, [ad.instantiate_zeros(ad.Zero(aval)) for aval in types]
 
         # All tangents are mapped along axis 0. The zeros only show the results' types.
-        mapped = mapped_like(axis, with_zeros, tuple(dims[saved:]))
-        types = jax.make_jaxpr(lambda *tangents: mapped(*tangents)[1])(*args[saved:]).out_avals
-        args = *args[:saved], *mapped_like(axis, lambda *ts: ts, tuple(dims[saved:]))(*args[saved:])
+        mapped = mapped_like(axis, with_zeros, tuple(dims[count:]))
+        types = jax.make_jaxpr(lambda *tangents: mapped(*tangents)[1])(*args[count:]).out_avals
+        args = *args[:count], *mapped_like(axis, lambda *ts: ts, tuple(dims[count:]))(*args[count:])
     # Even with nothing mapped, a rule may hold a collective over this axis.
-    push, pull = (mapped_like(axis, f, (tuple(dims[:saved]), dim), dim) for f in (push, pull))
-    pushed = _linear_p.bind(*args, push=push, pull=pull, saved=saved, types=tuple(types), **params)
+    push, pull = (mapped_like(axis, f, (tuple(dims[:count]), dim), dim) for f in (push, pull))
+    pushed = _linear_p.bind(*args, push=push, pull=pull, count=count, types=tuple(types), **params)
     return pushed, (dim,) * len(pushed)
 
 
-# Its operands are `saved` residuals, then the tangents in which it is linear.
+# Its operands are `count` residuals, then the tangents in which it is linear.
 _linear_p = call_primitive("linear", _evaluate)
 _linear_p.def_abstract_eval(lambda *_, types, **__: list(types))
 ad.primitive_jvps[_linear_p] = _jvp

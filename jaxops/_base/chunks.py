@@ -80,7 +80,7 @@ def put_part(whole: Array, part: Array, start: Array, *, axis: int) -> Array:
 
 
 @Dispatched
-def to_be_overwritten(x: Array) -> Array:
+def empty_like(x: Array) -> Array:
     """Returns `x`, or anything else of its type, which then is not sharded."""
     return x
 
@@ -152,7 +152,7 @@ def walk_chunks(
         zeros = vary_like(jnp.zeros(shape, part.dtype), part)
         is_whole = likely_devices(part) == 1 and not jax.sharding.get_abstract_mesh().manual_axes
         is_filled = axis is not None and needed is None
-        return to_be_overwritten(zeros) if is_whole and is_filled else zeros
+        return empty_like(zeros) if is_whole and is_filled else zeros
 
     def body(index: Array, state: tuple[Carry, Tree]) -> tuple[Carry, Tree]:
         def join(whole: Array, part: Array, axis: int | None) -> Array:

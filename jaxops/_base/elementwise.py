@@ -316,9 +316,9 @@ class Elementwise:
         return value, (None, region, others)
 
     def _backward(
-        self, dtype: np.dtype, wanted: tuple[bool, ...], saved: Tree, cotangent: Array
+        self, dtype: np.dtype, wanted: tuple[bool, ...], residuals: Tree, cotangent: Array
     ) -> list[Array | None]:
-        x, region, others = saved
+        x, region, others = residuals
         region = region.unpacked() if isinstance(region, Bits) else region
         if x is None:  # Only the two slopes of the Step are used, so any `x` will do.
             x = jnp.zeros_like(region, dtype)
@@ -355,18 +355,18 @@ class _KeepingOutput(Elementwise):
     def _forward(
         self, dtype: np.dtype, wanted: tuple[bool, ...], x: Array, *others: Array
     ) -> tuple[Array, Tree]:
-        y, saved = super()._forward(dtype, wanted, x, *others)
+        y, residuals = super()._forward(dtype, wanted, x, *others)
         if not wanted[0] or any(wanted[1:]):
-            return y, saved
+            return y, residuals
         y = kept_in_memory(y)
         return y, (y, others)
 
     def _backward(
-        self, dtype: np.dtype, wanted: tuple[bool, ...], saved: Tree, cotangent: Array
+        self, dtype: np.dtype, wanted: tuple[bool, ...], residuals: Tree, cotangent: Array
     ) -> list[Array | None]:
         if any(wanted[1:]):
-            return super()._backward(dtype, wanted, saved, cotangent)
-        y, others = saved
+            return super()._backward(dtype, wanted, residuals, cotangent)
+        y, others = residuals
         operands, validity = self._widened(dtype, (y, *others))
         slope = nan_if_invalid(self._slope(*operands), validity)
         return [cast(cotangent, slope.dtype) * slope, *[None] * len(others)]

@@ -94,23 +94,22 @@ class Call:
         return jax.tree.leaves(self.apply(self.function.reference, *leaves))
 
     def bind(self, *leaves: Array) -> Tree:
-        traced, early = (
-            _form.trace(self, self.function.reference, *leaves),
-            self.function.early(self),
-        )
-        shown = {} if early is None else {"early": _form.trace(self, early, *leaves).jaxpr}
-        results = _opaque_p.bind(*leaves, call=self, jaxpr=traced.jaxpr, **shown)
+        traced = _trace_cached.trace(self, self.function.reference, *leaves)
+        jaxprs = {"jaxpr": traced.jaxpr}
+        if (variant := self.function.partitioned_variant(self)) is not None:
+            jaxprs["partitioned_jaxpr"] = _trace_cached.trace(self, variant, *leaves).jaxpr
+        results = _opaque_p.bind(*leaves, call=self, **jaxprs)
         return jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _form(call: Call, f: Function, *leaves: Array) -> Tree:
-    """Stands for one form of a call. It is only traced, and equal calls share one trace."""
+def _trace_cached(call: Call, f: Function, *leaves: Array) -> Tree:
+    """Applies `f` as the call does. It is jitted only so that equal calls share one trace."""
     return call.apply(f, *leaves)
 
 
 class Opaque:
-    """A function that is one step. `reference` is what a jaxpr shows and what JAX differentiates."""
+    """A function that JAX treats as one primitive. JAX differentiates its `reference` form."""
 
     def __init__(self, reference: Function) -> None:
         self.reference = reference
@@ -125,10 +124,10 @@ class Opaque:
         """Returns what to lower on this platform in the place of `reference`, if anything."""
         return None
 
-    def early(self, call: Call) -> Function | None:
-        """Returns a replacement that the jaxpr must show too, if there is one.
+    def partitioned_variant(self, call: Call) -> Function | None:
+        """Returns a variant that uses `custom_partitioning`, as cuDNN's attention does, or None.
 
-        JAX gives a `custom_partitioning` its devices only if it finds it there before lowering.
+        It is traced now, as JAX passes it the devices only if the jaxpr has it before lowering.
         """
         return None
 

@@ -171,8 +171,8 @@ def _normalize_masked(x: Array, *others: Array | None, layout: Layout, dtype: np
         y, found = in_one_step(x, scale, *others, f=_normalized, layout=layout, devices=Devices())
         return cast(y, dtype), (x, scale, others[-1], *found)
 
-    def backward(_: object, saved: Tree, cotangent: Array) -> tuple[Array | None, ...]:
-        x, scale, mask, rows, is_empty = saved
+    def backward(_: object, residuals: Tree, cotangent: Array) -> tuple[Array | None, ...]:
+        x, scale, mask, rows, is_empty = residuals
         z, g = (cast(a, rows.gain.dtype) for a in (x, cotangent))
         counts, in_empty_row = jnp.broadcast_to(mask, x.shape), span.spread(is_empty, z)
         lacks_result = _lacks_result(z, counts, span.spread(rows, z), in_empty_row)

@@ -20,7 +20,7 @@ from jaxops._base.types import Tree
 from jaxops._heads.linear import Head, LogitGradient, Products
 from jaxops._heads.objective import LossInputs, Objective, is_per_token
 from jaxops._heads.options import Options
-from jaxops._heads.plans import DEFAULT_TUNING, Counted, Tuning
+from jaxops._heads.plans import DEFAULT_TUNING, EarlyStop, Tuning
 
 _SUMS_PER_BLOCK = 2**25
 
@@ -82,10 +82,12 @@ class BlockWalk(NamedTuple):
     wanted: Sequence[Head]
     kernel_dtypes: Sequence[np.dtype]
     size: int
-    counted: Counted | None
+    stop: EarlyStop | None
     shards: int
 
-    def pull(self, source: Source, heads: Sequence[Head], zeros: Tree = None) -> tuple[Tree, ...]:
+    def gradients(
+        self, source: Source, heads: Sequence[Head], zeros: Tree = None
+    ) -> tuple[Tree, ...]:
         """Returns the heads' gradients, and the sums per token, from `zeros`, and per class."""
         grouping = Grouping.of((heads[0].kernel.shape[self.products[0].class_axis],), self.shards)
         axes = [Head(None, each.class_axis, -1) for each in self.products], -1
@@ -112,21 +114,21 @@ class BlockWalk(NamedTuple):
             here = tile._replace(rows=rows)
             its = [part._replace(x=here.tokens(part.x)) for part in parts]
             d_logits, per_token, per_class = source(here, its)
-            pull = functools.partial(_pull_head, here)
+            pull = functools.partial(_head_vjp, here)
             found = list(map(pull, d_logits, its, self.products, self.wanted, self.kernel_dtypes))
             totals = jax.tree.map(here.add, totals, ([d.x for d in found], per_token))
             return totals, ([d._replace(x=None) for d in found], per_class)
 
-        if self.counted is None:
+        if self.stop is None:
             return step(totals, None)
-        needed, size = self.counted
+        needed, size = self.stop
         totals, (sums, per_class) = walk_chunks(
             step, totals, parts[0].x.shape[-2], size, None, needed
         )
         return totals, (list(map(_joined, sums, self.kernel_dtypes)), per_class)
 
 
-def _pull_head(
+def _head_vjp(
     tile: Tile, d_logits: Array, head: Head, products: Products, wants: Head, dtype: np.dtype
 ) -> Head:
     d_x = d_kernel = None
@@ -147,7 +149,7 @@ def _joined(d: Head, dtype: np.dtype) -> Head:
 
 
 @Dispatched
-def multiply_out(
+def backward_from_stored(
     gradient: LogitGradient,
     head: Head,
     needed: Array | None,
@@ -163,7 +165,7 @@ def multiply_out(
     d_bias = summed_like(gradient.scaled(gradient.body), head.bias) if wants.bias else None
     if gradient.body.shape[-1] <= 2 * hidden:  # The factor goes to the smaller array.
         gradient = LogitGradient(gradient.scaled(gradient.body))
-    counted, d_x, d_kernel = tuning.counted(needed, tuple(tokens), options), None, None
+    stop, d_x, d_kernel = tuning.early_stop(needed, tuple(tokens), options), None, None
 
     def d_x_of(part: LogitGradient) -> Array:
         rounded = head.x.dtype if part.factor is None else None
@@ -172,8 +174,8 @@ def multiply_out(
     def step(_: None, chunk: Chunk) -> tuple[None, Array]:
         return None, d_x_of(jax.tree.map(lambda a: chunk.take(a, -2) if a.ndim else a, gradient))
 
-    if wants.x and counted:
-        d_x = walk_chunks(step, None, tokens[-1], counted.size, -2, counted.needed)[1]
+    if wants.x and stop:
+        d_x = walk_chunks(step, None, tokens[-1], stop.size, -2, stop.needed)[1]
     elif wants.x:
         d_x = d_x_of(gradient)
     body, x = gradient.body, products.narrowed(gradient.scaled(head.x))
@@ -183,21 +185,21 @@ def multiply_out(
     def source(tile: Tile, _: object) -> tuple[list[Array], None, None]:
         return [tile.without_token_overlap(tile.classes(tile.tokens(body)))], None, None
 
-    if wants.kernel and counted:  # By blocks, so that the sum over the chunks is small.
+    if wants.kernel and stop:  # By blocks, so that the sum over the chunks is small.
         size = max(_SUMS_PER_BLOCK // (hidden or 1) // 128 * 128, 128)
         only_kernel, shards = [Head(False, True, False)], options.possible_shards
-        walk = BlockWalk([products], only_kernel, [dtype], size, counted, shards)
-        d_kernel = walk.pull(source, [Head(x, head.kernel, None)])[0][0].kernel
+        walk = BlockWalk([products], only_kernel, [dtype], size, stop, shards)
+        d_kernel = walk.gradients(source, [Head(x, head.kernel, None)])[0][0].kernel
     elif wants.kernel:
         d_kernel = products.d_kernel(x, body, dtype)
     return Head(d_x, d_kernel, d_bias)
 
 
 @Dispatched
-def recompute(
+def backward_recomputing(
     heads: tuple[Head, ...],
     inputs: LossInputs,
-    saved: Tree,
+    residuals: Tree,
     cotangents: tuple[Tree, Tree],
     needed: Array | None,
     *,
@@ -223,11 +225,13 @@ def recompute(
         for i in live:  # Each class gets a copy, so that none counts twice.
             each = jnp.broadcast_to(taken[i], (*taken[i].shape[:-1], raws[0].shape[-1]))
             taken[i] = with_rank(each, len(shape))
-        per_token, its_saved, d = jax.tree.map(tile.tokens, (inputs.per_token, saved, cotangents))
+        per_token, its_residuals, d = jax.tree.map(
+            tile.tokens, (inputs.per_token, residuals, cotangents)
+        )
         here = LossInputs(*per_token, *tree.unflatten(taken))
         logits = objective.read(raws, here, options.classes)
         d = jax.tree.map(tile.without_token_overlap, d)
-        d_raws, d_inputs = objective.pull_raw(logits, here, its_saved, *d)
+        d_raws, d_inputs = objective.vjp_to_logits(logits, here, its_residuals, *d)
         found = per_leaf(d_inputs.broadcast, here.broadcast)
         sums = {
             i: jnp.zeros_like(taken[i]) if (d := found[i]) is None else summed_like(d, taken[i])
@@ -238,8 +242,8 @@ def recompute(
         }
         return [d_raws[options.output_of(i)] for i in range(len(parts))], per_token, sums
 
-    counted = tuning.counted(needed, shape[:-1], options)
-    size = tuning.block_size(options, shape, counted)
-    walk = BlockWalk(products, wanted, kernel_dtypes, size, counted, options.possible_shards)
-    d_heads, per_token, per_class = walk.pull(source, heads, zeros)
+    stop = tuning.early_stop(needed, shape[:-1], options)
+    size = tuning.block_size(options, shape, stop)
+    walk = BlockWalk(products, wanted, kernel_dtypes, size, stop, options.possible_shards)
+    d_heads, per_token, per_class = walk.gradients(source, heads, zeros)
     return d_heads, [(per_token | per_class).get(i) for i in range(len(leaves))]

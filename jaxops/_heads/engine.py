@@ -15,8 +15,8 @@ from jaxops._base.settings import is_plain
 from jaxops._base.sharding import unsharded_along, vary_together, varying_axes, visible_devices
 from jaxops._base.trees import any_leaf, flatten
 from jaxops._base.types import Tree
-from jaxops._heads.backward import multiply_out, recompute
-from jaxops._heads.forward import sweep_tokens
+from jaxops._heads.backward import backward_from_stored, backward_recomputing
+from jaxops._heads.forward import head_forward
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import LossInputs, Objective, Operands
 from jaxops._heads.options import Options
@@ -27,7 +27,7 @@ from jaxops._heads.plans import TUNINGS, Plan, Tuning, choose_plan, likely_tunin
 def use_tuning(platform: Platform, tuning: Tuning) -> None:
     """Makes the passes run with this tuning on a platform."""
     TUNINGS[platform] = tuning
-    for step in (sweep_tokens, multiply_out, recompute):
+    for step in (head_forward, backward_from_stored, backward_recomputing):
         step.variant(platform)(functools.partial(step.reference, tuning=tuning))
 
 
@@ -187,16 +187,16 @@ def _with_rule(
         padded = options._replace(padding=padding_for(plan, options, shapes, wanted[0]))
         whole = tuple(_prepared(*pair, padded) for pair in zip(heads, products, strict=True))
         asked = {"plan": plan, "wanted": wanted[0], "needs_masked": any_leaf(wanted[1].weights)}
-        found = sweep_tokens(whole, inputs, needed, objective=objective, options=padded, **asked)
-        terms, saved, statistics = found.summary
-        saved = saved if needed is None else repeat_first_row(saved, needed)
+        found = head_forward(whole, inputs, needed, objective=objective, options=padded, **asked)
+        terms, residuals, statistics = found.summary
+        residuals = residuals if needed is None else repeat_first_row(residuals, needed)
         needs_heads = plan != "accumulate" or statistics is not None
         kept = (whole if plan == "store" else heads) if needs_heads else None
         results = weigh(inputs.weights, terms), statistics
-        return results, (kept, inputs, needed, terms, saved, found.d_heads, found.d_logits)
+        return results, (kept, inputs, needed, terms, residuals, found.d_heads, found.d_logits)
 
     def backward(wanted: Tree, kept: Tree, cotangents: Tree) -> tuple[Tree, LossInputs, None]:
-        heads, inputs, needed, terms, saved, d_heads, d_logits = kept
+        heads, inputs, needed, terms, residuals, d_heads, d_logits = kept
         (d_losses, d_statistics), d_weights, d_terms = cotangents, None, None
         if d_losses is not None:
             d_weights, d_terms = jax.vjp(weigh, inputs.weights, terms)[1](d_losses)
@@ -206,16 +206,18 @@ def _with_rule(
                 d_heads = jax.tree.map(lambda d: d_losses * d, d_heads)
                 d_heads = tuple(map(_rounded_early, d_heads, kernel_dtypes))
             else:
-                pull = functools.partial(multiply_out, d_logits.times(d_losses), options=options)
+                pull = functools.partial(
+                    backward_from_stored, d_logits.times(d_losses), options=options
+                )
                 every = zip(heads, products, wanted[0], kernel_dtypes, strict=True)
                 d_heads = (pull(h, needed, products=p, wants=w, dtype=d) for h, p, w, d in every)
             return unpadded(d_heads), LossInputs(d_weights), None
         flags, tree = flatten(wanted[1].broadcast)
         d_summary = jax.tree.map(options.classes.across_shards, (d_terms, d_statistics))
-        d_heads, d_leaves = recompute(
+        d_heads, d_leaves = backward_recomputing(
             unpadded(heads),
             inputs,
-            saved,
+            residuals,
             d_summary,
             needed,
             objective=objective,

@@ -67,7 +67,7 @@ def _accumulated(
 
 
 @Dispatched
-def sweep_tokens(
+def head_forward(
     heads: tuple[Head, ...],
     inputs: LossInputs,
     needed: Array | None,
@@ -97,7 +97,7 @@ def sweep_tokens(
     else:
         grouping = Grouping(shape[:-1], (*tokens[:-1], 1))
     rows = grouping.rows if size is None else size // grouping.parts
-    counted = tuning.counted(needed, shape[:-1], options)
+    stop = tuning.early_stop(needed, shape[:-1], options)
     operands = Operands.of(heads, inputs)
     per_token = jax.tree.map(lambda a: grouping.split(a, -2), operands.per_token)
     output = next((options.output_of(i) for i, wants in enumerate(wanted) if any(wants)), 0)
@@ -126,12 +126,14 @@ def sweep_tokens(
 
         if dtype is None:
             return sums, ForwardResults(objective.summarize(read(), here))
-        if tuning.takes_shortcuts and objective.has_shortcut:
+        if tuning.fuses_gradient and objective.has_fused_gradient:
             form = dtype if is_factored else None
-            summary, gradient = objective.shortcut(read, here, form, width, needs_masked)
+            summary, gradient = objective.fused_value_and_grad(
+                read, here, form, width, needs_masked
+            )
         else:
             summary = objective.summarize(logits := read(), here)
-            d_raws, _ = objective.pull_raw(logits, here, summary.saved, here.weights, None)
+            d_raws, _ = objective.vjp_to_logits(logits, here, summary.residuals, here.weights, None)
             gradient = LogitGradient(d_raws[output])
         gradient = gradient._replace(body=resized(gradient.body, width, -1))
         summary = summary if summary.statistics else Summary(summary.terms)
@@ -142,7 +144,7 @@ def sweep_tokens(
         return sums, ForwardResults(summary, d_xs, gradient.at_label)
 
     sums = tuple(map(_zero_sums, heads, every_products, wanted)) if plan == "accumulate" else None
-    needed, rows = (counted.needed, min(rows, counted.size)) if counted else (None, rows)
+    needed, rows = (stop.needed, min(rows, stop.size)) if stop else (None, rows)
     sums, results = walk_chunks(step, sums, grouping.rows, rows or 1, -2, needed)
     results = jax.tree.map(lambda a: grouping.merge(a, -2), results)
     if sums is None:

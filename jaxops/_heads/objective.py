@@ -37,7 +37,7 @@ class LossInputs(NamedTuple):
 
     weights: Tree = None  # One for each term. A token's loss is the weighted sum of its terms.
     labels: Tree = None  # They have no gradient.
-    parameters: Tree = None  # `pull` gives their gradients.
+    parameters: Tree = None  # `vjp` gives their gradients.
     adjustments: Tree = None  # One for each entry of `Objective.reads`.
     indices: Array | None = None  # Each class's number.
 
@@ -68,7 +68,7 @@ class LossInputs(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """The arrays of some heads and of a `LossInputs`, by how they lie along the tokens. No kernel."""
+    """All arrays of a fused loss but the kernels: those with a row per token, and the others."""
 
     per_token: Tree
     broadcast: Tree
@@ -93,7 +93,7 @@ class Summary(NamedTuple):
     """What is left of each row of logits: pytrees of arrays with one number per token."""
 
     terms: Tree  # In the structure of `LossInputs.weights`.
-    saved: Tree = None  # `pull` needs these.
+    residuals: Tree = None  # `vjp` needs these.
     statistics: Tree = None  # These go to the caller.
 
 
@@ -108,7 +108,7 @@ class Objective(abc.ABC):
     """
 
     reads: ClassVar[Shape] = (0,)
-    has_shortcut: ClassVar[bool] = False
+    has_fused_gradient: ClassVar[bool] = False
 
     def prepare(
         self, weights: Array, targets: Targets, classes: Classes, shape: Shape
@@ -124,11 +124,11 @@ class Objective(abc.ABC):
         """Reduces whole rows."""
 
     @abc.abstractmethod
-    def pull(
+    def vjp(
         self,
         logits: Sequence[Logits],
         inputs: LossInputs,
-        saved: Tree,
+        residuals: Tree,
         d_terms: Tree,
         d_statistics: Tree,
     ) -> tuple[Sequence[Array], Tree]:
@@ -146,10 +146,10 @@ class Objective(abc.ABC):
         """
         return None
 
-    def shortcut(
+    def fused_value_and_grad(
         self, read: Read, inputs: LossInputs, dtype: np.dtype | None, width: int, needs_masked: bool
     ) -> tuple[Summary, LogitGradient]:
-        """Returns what `summarize` and `pull_raw` would under the weights, in fewer passes.
+        """Returns what `summarize` and `vjp_to_logits` would under the weights, in fewer passes.
 
         It is never differentiated. With a `dtype`, it may factor the gradient: the body then has
         that dtype and this `width`, and `rank_one` is left out.
@@ -171,17 +171,17 @@ class Objective(abc.ABC):
         pairs = zip(self.reads, inputs.adjustments, strict=True)
         return [Logits(raws[head], each, classes, inputs.indices, masked) for head, each in pairs]
 
-    def pull_raw(
+    def vjp_to_logits(
         self,
         logits: Sequence[Logits],
         inputs: LossInputs,
-        saved: Tree,
+        residuals: Tree,
         d_terms: Tree,
         d_statistics: Tree,
     ) -> tuple[tuple[Array, ...], LossInputs]:
-        """Continues `pull` through the adjustments, to the logits of each head."""
-        d_values, d_parameters = self.pull(logits, inputs, saved, d_terms, d_statistics)
-        d_raws, d_adjustments = zip(*map(Logits.pull, logits, d_values), strict=True)
+        """Continues `vjp` through the adjustments, to the logits of each head."""
+        d_values, d_parameters = self.vjp(logits, inputs, residuals, d_terms, d_statistics)
+        d_raws, d_adjustments = zip(*map(Logits.vjp, logits, d_values), strict=True)
         d_heads = tuple(
             sum_of_present(*(d for d, its in zip(d_raws, self.reads, strict=True) if its == head))
             for head in range(max(self.reads) + 1)

@@ -3,8 +3,8 @@
 Packed tokens have the shape `[*groups, rows]`. No group straddles a shard, so no token changes its
 device, and all groups walk as far as the fullest needs.
 
-A loop of traced length has no transpose. So the reference form of each sweep walks every row, and only
-the platforms' variants stop early. Both give the same, since the rows left out have no weight.
+A loop of traced length has no transpose. So the reference form of each pass visits every row, and
+only the platforms' variants stop early. Both give the same, since the rows left out have no weight.
 """
 
 import functools

@@ -34,7 +34,7 @@ def _tokens_per_chunk(plan: Plan, hidden: int, classes: int, outputs: int) -> in
     return max(least, 2**26 // (max(classes, 2 * hidden) * outputs) // 128 * 128)
 
 
-class Counted(NamedTuple):
+class EarlyStop(NamedTuple):
     """A walk over packed tokens that may stop after the `needed` rows, in steps of `size`."""
 
     needed: Array
@@ -46,20 +46,20 @@ class Tuning(NamedTuple):
 
     tokens_per_chunk: Callable[[Plan, int, int, int], int] = _tokens_per_chunk
     least_classes: int = 2048  # In a block.
-    least_counted: int | None = None  # The tokens in a step. None walks them all.
-    takes_shortcuts: bool = False  # See `Objective.shortcut`.
+    least_step: int | None = None  # The tokens in a step. None walks them all.
+    fuses_gradient: bool = False  # See `Objective.fused_value_and_grad`.
     rounds_float16: bool = False  # Whether the backward products gain by it.
     pads_classes: bool = False  # Whether a half-precision product wants a multiple of 8.
 
-    def counted(self, needed: Array | None, tokens: Shape, options: Options) -> Counted | None:
+    def early_stop(self, needed: Array | None, tokens: Shape, options: Options) -> EarlyStop | None:
         """Returns how to stop early. The steps are small, since `needed` is rounded up to one."""
-        if needed is None or self.least_counted is None:
+        if needed is None or self.least_step is None:
             return None
         groups = math.prod(tokens[:-1])
         if options.chunk_size is not None:
-            return Counted(needed, options.chunk_size // groups)
-        least = self.least_counted * (options.devices or 1) // groups
-        return Counted(needed, max(least, tokens[-1] // 16, 128) // 128 * 128)
+            return EarlyStop(needed, options.chunk_size // groups)
+        least = self.least_step * (options.devices or 1) // groups
+        return EarlyStop(needed, max(least, tokens[-1] // 16, 128) // 128 * 128)
 
     def chunk_size(
         self, options: Options, plan: Plan, logits: Shape, hidden: int, sums_kernel: bool
@@ -75,11 +75,11 @@ class Tuning(NamedTuple):
                 size = min(size, max(tokens // (8 * devices) // 128 * 128, 256))
         return size * devices
 
-    def block_size(self, options: Options, logits: Shape, counted: Counted | None) -> int:
+    def block_size(self, options: Options, logits: Shape, stop: EarlyStop | None) -> int:
         """Returns how many classes a block of logits that are made again has."""
         tokens, classes, least = math.prod(logits[:-1]), logits[-1], self.least_classes
-        if counted:  # Each chunk reads and writes its gradient of `x` once per block.
-            least *= min(math.ceil(logits[-2] / counted.size), 4)
+        if stop:  # Each chunk reads and writes its gradient of `x` once per block.
+            least *= min(math.ceil(logits[-2] / stop.size), 4)
         if not isinstance(tokens * classes, int) or not tokens:
             return least
         fitting = _LOGITS_PER_BLOCK * (options.devices or 1) // (tokens * options.outputs)

@@ -178,15 +178,15 @@ class CrossEntropy(Objective):
         loss = -z.classes.pick(log_softmax(z.values, z.classes.axes), inputs.labels)
         return Terms(loss if gamma is None else _focal.trace(loss, gamma))
 
-    def pull(
+    def vjp(
         self,
         logits: Sequence[Logits],
         inputs: LossInputs,
-        saved: Tree,
+        residuals: Tree,
         d_terms: Terms | None,
         d_statistics: Tree,
     ) -> tuple[Sequence[Array], _Parameters | None]:
-        (z,), (softmax, total_mass), (mass, gamma) = logits, saved, inputs.parameters
+        (z,), (softmax, total_mass), (mass, gamma) = logits, residuals, inputs.parameters
         if isinstance(softmax, SplitDenominator):  # Soft targets have no pivot.
             denominator, e = softmax, exponentials(z.values, softmax.peak)
             off_label = e
@@ -204,7 +204,7 @@ class CrossEntropy(Objective):
             parts.append(-d_log_p / total * jnp.where(is_label, -softmax.rivals, off_label))
         if g.spread is not None:
             costs, (slopes, in_gamma) = _costs(denominator.log_probabilities(z.values), gamma)
-            parts.append(-g.spread * denominator.pull_log_softmax(e, mass * slopes, total_mass))
+            parts.append(-g.spread * denominator.log_softmax_vjp(e, mass * slopes, total_mass))
             masked = (mass == 0) | (inputs.weights.spread == 0)
             d_mass = g.spread * cleared(costs, masked, jnp.isinf(costs))
             if gamma is not None:

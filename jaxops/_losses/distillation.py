@@ -122,15 +122,15 @@ class Divergence(Objective):
         loss = sum_of_present(*(side.weight * part for side, part in pairs if side))
         return Summary(loss, (denominators, parts))
 
-    def pull(
+    def vjp(
         self,
         logits: Sequence[Logits],
         inputs: LossInputs,
-        saved: Tree,
+        residuals: Tree,
         d_terms: Array,
         d_statistics: None,
     ) -> tuple[Sequence[Array], None]:
-        denominators, parts = saved
+        denominators, parts = residuals
         sides = self._sides(logits, denominators)
 
         def slope(side: _Side | None, other: _Side | None, part: Array) -> Array:
@@ -169,19 +169,19 @@ class Distillation(Objective):
     def summarize(self, logits: Sequence[Logits], inputs: LossInputs) -> Summary:
         soft = self.divergence.summarize(logits[:2], LossInputs(inputs.weights[0]))
         hard = CrossEntropy().summarize(logits[2:], inputs._replace(weights=inputs.weights[1]))
-        return Summary((soft.terms, hard.terms), (soft.saved, hard.saved))
+        return Summary((soft.terms, hard.terms), (soft.residuals, hard.residuals))
 
-    def pull(
+    def vjp(
         self,
         logits: Sequence[Logits],
         inputs: LossInputs,
-        saved: Tree,
+        residuals: Tree,
         d_terms: tuple[Array, Terms],
         d_statistics: None,
     ) -> tuple[Sequence[Array], None]:
         soft, hard = (inputs._replace(weights=weights) for weights in inputs.weights)
-        d_soft, _ = self.divergence.pull(logits[:2], soft, saved[0], d_terms[0], None)
-        d_hard, _ = CrossEntropy().pull(logits[2:], hard, saved[1], d_terms[1], None)
+        d_soft, _ = self.divergence.vjp(logits[:2], soft, residuals[0], d_terms[0], None)
+        d_hard, _ = CrossEntropy().vjp(logits[2:], hard, residuals[1], d_terms[1], None)
         return [*d_soft, *d_hard], None
 
 

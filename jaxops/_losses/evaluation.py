@@ -125,14 +125,14 @@ def _terms(
         # Only a backward pass needs the masked rows to be free of NaN.
         to_clear = masked if any_leaf(wanted) or is_plain() else None
         summary = objective.summarize(objective.read(raws, inputs, classes, to_clear), inputs)
-        return summary.terms, (raws, inputs, masked, summary.saved)
+        return summary.terms, (raws, inputs, masked, summary.residuals)
 
     def backward(
         _: object, kept: Tree, d_terms: Tree
     ) -> tuple[tuple[Array, ...], LossInputs, None]:
-        raws, inputs, masked, saved = kept
+        raws, inputs, masked, residuals = kept
         logits = objective.read(raws, inputs, classes, masked)
-        return *objective.pull_raw(logits, inputs, saved, d_terms, None), None
+        return *objective.vjp_to_logits(logits, inputs, residuals, d_terms, None), None
 
     return apply_rule(forward, backward, raws, inputs, masked)
 

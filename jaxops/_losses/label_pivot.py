@@ -46,7 +46,7 @@ class _Softmax(NamedTuple):
 
 
 def _as_body(z: Logits, e: Array, dtype: np.dtype | None, width: int) -> Array | None:
-    return None if dtype is None else cast(resized(z.pull(e)[0], width, -1), dtype)
+    return None if dtype is None else cast(resized(z.vjp(e)[0], width, -1), dtype)
 
 
 def _again(z: Logits, read: Read, after: Array) -> Logits:
@@ -90,13 +90,13 @@ def _around_peak(z: Logits, inputs: LossInputs, as_body: Function) -> _Softmax:
 class HeadCrossEntropy(CrossEntropy):
     """`CrossEntropy` on one integer label per token, without a focal factor."""
 
-    has_shortcut = True
+    has_fused_gradient = True
 
     def rank_one(self, inputs: LossInputs) -> tuple[Array, Array] | None:
         mass = inputs.parameters.mass
         return None if mass is None else (-inputs.weights.spread, mass)
 
-    def shortcut(
+    def fused_value_and_grad(
         self, read: Read, inputs: LossInputs, dtype: np.dtype | None, width: int, needs_masked: bool
     ) -> tuple[Summary, LogitGradient]:
         (z,), labels, weights, mass = (
@@ -133,9 +133,9 @@ class HeadCrossEntropy(CrossEntropy):
         summary = self.summarize([z], inputs) if self.with_statistics else Summary(None)
         summary = summary._replace(terms=terms)
         if softmax.body is not None:
-            return summary, LogitGradient(softmax.body, factor, z.only(labels).pull(at_label)[0])
+            return summary, LogitGradient(softmax.body, factor, z.only(labels).vjp(at_label)[0])
         z = _again(z, read, factor)
         d_values = factor * exponentials(z.values, softmax.pivot)
         d_values = jnp.where(z.is_class(labels), at_label, d_values)
         d_values = d_values if mass is None else d_values - weights.spread * mass
-        return summary, LogitGradient(z.pull(d_values)[0])
+        return summary, LogitGradient(z.vjp(d_values)[0])

@@ -41,25 +41,27 @@ class SeveralLabels(CrossEntropy):
         statistics = token_stats(softmax, log_p) if self.with_statistics else None
         return Summary(Terms(-log_p), (softmax, None), statistics)
 
-    def pull(
+    def vjp(
         self,
         logits: Sequence[Logits],
         inputs: LossInputs,
-        saved: Tree,
+        residuals: Tree,
         d_terms: Terms | None,
         d_statistics: TokenStats | None,
     ) -> tuple[Sequence[Array], Tree]:
-        (z,), (softmax, _), labels = logits, saved, inputs.labels
+        (z,), (softmax, _), labels = logits, residuals, inputs.labels
         d_log_p, d_entropy, d_log_total, _ = d_statistics or (None,) * 4
         if d_terms is not None and d_terms.labelled is not None:
             d_log_p = sum_of_present(d_log_p, -d_terms.labelled)
         if d_log_p is None:
-            return super().pull(logits, inputs._replace(labels=None), saved, None, d_statistics)
+            return super().vjp(logits, inputs._replace(labels=None), residuals, None, d_statistics)
         d_predicted = jnp.where(labels == softmax.pivot, d_log_p, 0).sum(-1, keepdims=True)
         d_others = jnp.where(labels == softmax.pivot, 0, d_log_p)
         d_log_total = sum_of_present(d_log_total, -d_others.sum(-1, keepdims=True))
         d_rows = d_predicted, d_entropy, d_log_total, None
-        (d_z,), _ = super().pull(logits, inputs._replace(labels=softmax.pivot), saved, None, d_rows)
+        (d_z,), _ = super().vjp(
+            logits, inputs._replace(labels=softmax.pivot), residuals, None, d_rows
+        )
 
         present = jnp.asarray(z.indices).ravel()  # They rise, with gaps if the vocabulary is split.
         places = jnp.searchsorted(present, labels, method="scan_unrolled")  # One kernel, no loop.

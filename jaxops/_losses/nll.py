@@ -81,8 +81,8 @@ def _losses(
         validity = nan_unless(masked | ~bad, p.dtype)
         return loss * validity, (labels, cleared(slope * validity, masked, bad))
 
-    def backward(_: object, saved: tuple[Array, Array], g: Array) -> tuple[Array, None, None]:
-        labels, slope = saved
+    def backward(_: object, residuals: tuple[Array, Array], g: Array) -> tuple[Array, None, None]:
+        labels, slope = residuals
         at_label = cast(g * slope, dtype)
         elsewhere = jnp.where(labels < 0, at_label, 0)  # A bad label makes its whole row NaN.
         return jnp.where(classes.indices(shape) == labels, at_label, elsewhere), None, None

@@ -166,7 +166,7 @@ class SplitDenominator(NamedTuple):
     def log_probabilities(self, z: Array) -> Array:
         return centred(z, self.peak, _slack(self.rest)) - jnp.log1p(self.rest)
 
-    def pull_log_softmax(self, e: Array, cotangent: Array, its_sum: Array) -> Array:
+    def log_softmax_vjp(self, e: Array, cotangent: Array, its_sum: Array) -> Array:
         """Returns `g - p * sum(g)` from the `exponentials`, without cancelling at `p = 1`."""
         shortfall = jnp.where((self.rest < 0.5) & (e > _MAJOR), lax.stop_gradient(e), 1) - e
         others = its_sum - cotangent
@@ -211,7 +211,7 @@ def softmax_value(x: Array, where: Array | None, *, axes: Axes) -> Array:
 
 
 @Dispatched
-def pull_softmax(p: Array, cotangent: Array, *, axes: Axes) -> Array:
+def softmax_vjp(p: Array, cotangent: Array, *, axes: Axes) -> Array:
     """Returns `p * (g - sum(p * g))`. Near `p = 1` that cancels, so the others' sums are used.
 
     Between the two thresholds lies a gap, so no rounding can put an entry on both sides.

@@ -93,7 +93,7 @@ class Logits:
             peak = cleared(peak, self.masked, jnp.isnan(peak), jnp.inf)
         return lax.stop_gradient(self.adjustment._replace(where=None)(peak, None))
 
-    def pull(self, d_values: Array) -> tuple[Array, Adjustment]:
+    def vjp(self, d_values: Array) -> tuple[Array, Adjustment]:
         """Returns the unrounded cotangent of `raw`, and that of the adjustment."""
         where, *scalars = self.adjustment
 

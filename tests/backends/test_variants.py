@@ -26,7 +26,7 @@ CALLERS = {
     "gelu": "cubic_decay",
     "tanh_shrink": "x_minus_tanh",
     "dropout": "uniform_draws successes",
-    "softmax": "softmax_value softmax_forward pull_softmax",
+    "softmax": "softmax_value softmax_forward softmax_vjp",
     "log_softmax": "log_softmax_forward log_softmax_backward cotangent_sum exponentials",
     "rms_norm": "measure_rows",
     "layer_norm": "weighted_sum norm_sums",
@@ -41,12 +41,16 @@ CALLER_OF = {name: BY_NAME[label] for label, names in CALLERS.items() for name i
 
 # The others change only a head that is large, sharded or in half precision.
 HEADS = dict.fromkeys(
-    ["take_part", "put_part", "product", "to_be_overwritten"],
+    ["take_part", "put_part", "product", "empty_like"],
     ((64, 8, 4096), "bfloat16", {"chunk_size": 16}),
 )
 HEADS["in_order"] = (8, 4, 8), "float32", {"optimize": "speed"}
-HEADS["sweep_tokens"] = HEADS["recompute"] = (2048, 2, 4096), "float32", {"ignore_index": 0}
-HEADS["multiply_out"] = (2048, 2, 4096), "float32", {"ignore_index": 0, "optimize": "speed"}
+HEADS["head_forward"] = HEADS["backward_recomputing"] = (
+    (2048, 2, 4096),
+    "float32",
+    {"ignore_index": 0},
+)
+HEADS["backward_from_stored"] = (2048, 2, 4096), "float32", {"ignore_index": 0, "optimize": "speed"}
 
 
 def program_that_calls(name):
@@ -68,12 +72,12 @@ def program_that_calls(name):
     shape, dtype, options = HEADS[name]
     inputs, labels = samples.drawn(peers.HEAD.arguments(shape, dtype))
     loss = functools.partial(jaxops.linear_cross_entropy, **{"optimize": "memory"} | options)
-    if name == "multiply_out":
+    if name == "backward_from_stored":
         return jax.value_and_grad(lambda *a: loss(*a, reduction="none").mean(), (0, 1)), [
             *inputs,
             *labels,
         ]
-    if name == "to_be_overwritten":
+    if name == "empty_like":
         alone = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "d"), jax.P())
         inputs = jax.device_put(inputs, alone)
     if name == "in_order":

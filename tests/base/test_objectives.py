@@ -32,7 +32,7 @@ class ScaledSum(Objective):
     def summarize(self, logits, inputs):
         return Summary(logits[0].classes.sum(logits[0].values * getattr(inputs, self.field)))
 
-    def pull(self, logits, inputs, saved, d_terms, d_statistics):
+    def vjp(self, logits, inputs, residuals, d_terms, d_statistics):
         d_values = d_terms * getattr(inputs, self.field) * jnp.ones_like(logits[0].values)
         return [d_values], None if inputs.parameters is None else d_terms * logits[0].values
 

@@ -206,8 +206,10 @@ def backward(
         def pulled(g: Array, count: int) -> list[Array]:
             # The pullback is built around the saved arrays, so that no forward kernel runs again.
             again, its_logsumexp, pull = _linearized(call, inputs, count)
-            saved: Any = {id(again): result, id(its_logsumexp): logsumexp}
-            pull = jax.tree.map(lambda leaf: saved.get(id(leaf), leaf).reshape(leaf.shape), pull)
+            residuals: Any = {id(again): result, id(its_logsumexp): logsumexp}
+            pull = jax.tree.map(
+                lambda leaf: residuals.get(id(leaf), leaf).reshape(leaf.shape), pull
+            )
             return list(pull(g.reshape(again.shape)))
 
         def with_shrunk(d_key: Array) -> Array:

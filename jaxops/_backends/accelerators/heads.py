@@ -4,7 +4,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._base.arrays import cast, in_float16
-from jaxops._base.chunks import to_be_overwritten
+from jaxops._base.chunks import empty_like
 from jaxops._base.opaque import in_order
 from jaxops._base.types import Axes, Tree
 from jaxops._heads.engine import use_tuning
@@ -27,11 +27,11 @@ def _in_order(first: Tree, then: Tree) -> tuple[Tree, Tree]:
     return lax.optimization_barrier((first, then))
 
 
-@to_be_overwritten.variant("gpu")
-def _to_be_overwritten(x: Array) -> Array:
+@empty_like.variant("gpu")
+def _empty_like(x: Array) -> Array:
     return lax.empty(x.shape, x.dtype)
 
 
-_TUNING = Tuning(least_counted=1024, takes_shortcuts=True, rounds_float16=True)
+_TUNING = Tuning(least_step=1024, fuses_gradient=True, rounds_float16=True)
 use_tuning("gpu", _TUNING._replace(pads_classes=True))
 use_tuning("tpu", _TUNING)

@@ -28,7 +28,7 @@ def _widened_product(dims: Dims, a: Array, b: Array, **options: object) -> Array
 
 
 @batched_by(_widened_product)
-def _sealed_product(
+def _bfloat16_dot(
     a: Array, b: Array, *, axes: tuple[Axes, Axes], precision: PrecisionLike, dtype: np.dtype
 ) -> Array:
     """Multiplies bfloat16 as it is, in a form that leaves XLA nothing to rearrange.
@@ -48,7 +48,7 @@ def _sealed_product(
 
 @product.variant("cpu")
 def _product(a: Array, b: Array, **options: object) -> Array:
-    return (_sealed_product if a.dtype == jnp.bfloat16 else product.reference)(a, b, **options)
+    return (_bfloat16_dot if a.dtype == jnp.bfloat16 else product.reference)(a, b, **options)
 
 
 @add_outer_products.variant("cpu")
@@ -98,4 +98,4 @@ def _tokens_in_a_cache(plan: Plan, hidden: int, classes: int, outputs: int) -> i
 
 
 # The passes over the logits are cheap beside the products, and a branch stores more.
-use_tuning("cpu", Tuning(_tokens_in_a_cache, least_classes=512, least_counted=256))
+use_tuning("cpu", Tuning(_tokens_in_a_cache, least_classes=512, least_step=256))

@@ -15,8 +15,8 @@ from jaxops._math.denominators import (
     Denominator,
     cotangent_sum,
     exponentials,
-    pull_softmax,
     rival_sum,
+    softmax_vjp,
 )
 from jaxops._math.moments import (
     NormSums,
@@ -40,8 +40,8 @@ def _cotangent_sum(cotangent: Array, *, axes: Axes) -> Array:
     return in_one_loop(cotangent_sum.reference(cotangent, axes=axes))
 
 
-@pull_softmax.variant("cpu")
-def _pull_softmax(p: Array, cotangent: Array, *, axes: Axes) -> Array:
+@softmax_vjp.variant("cpu")
+def _softmax_vjp(p: Array, cotangent: Array, *, axes: Axes) -> Array:
     # Subtracting the mean twice needs no `where`, which would cost a pass through memory.
     centre = row_sum(p * cotangent, axes)
     error = row_sum((cotangent - centre) * p, axes)
