@@ -20,7 +20,6 @@ from jaxops._activations import smooth as _smooth
 from jaxops._activations import softmax as _softmax
 from jaxops._attention.stand_in import attention_or_none as _attention_or_none
 from jaxops._base.checks import as_array as _as_array
-from jaxops._base.elementwise import defaults_compiled_in as _defaults_compiled_in
 from jaxops._base.settings import is_plain as _is_plain
 from jaxops._base.types import Input as _Input
 
@@ -50,21 +49,18 @@ tanh = _stand_in(_smooth.tanh)
 
 
 @_stand_in
-@_defaults_compiled_in
 def softplus(x: _Input) -> _jax.Array:
     """Applies `jaxops.softplus` with no threshold."""
     return _smooth.softplus(x, 1.0, _math.inf)
 
 
 @_stand_in
-@_defaults_compiled_in
 def leaky_relu(x: _Input, negative_slope: _Input = 0.01) -> _jax.Array:
     """Applies `jaxops.leaky_relu`."""
     return _rectifiers.leaky_relu(x, negative_slope=negative_slope)
 
 
 @_stand_in
-@_defaults_compiled_in
 def hard_sigmoid(x: _Input) -> _jax.Array:
     """Applies `jaxops.hard_sigmoid` with a slope of 1/6."""
     return _piecewise.hard_sigmoid(x, 1 / 6)
@@ -117,14 +113,12 @@ def log_softmax(
 
 
 @_stand_in
-@_defaults_compiled_in
 def elu(x: _Input, alpha: _Input = 1.0) -> _jax.Array:
     """Applies `jaxops.elu`."""
     return _rectifiers.elu(x, alpha)
 
 
 @_stand_in
-@_defaults_compiled_in
 def celu(x: _Input, alpha: _Input = 1.0) -> _jax.Array:
     """Applies `jaxops.celu`."""
     return _rectifiers.celu(x, alpha)

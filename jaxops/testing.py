@@ -69,7 +69,7 @@ def check_operator(
         args: Pytrees. Every float in them is differentiated, Python's too, so close over those
             that are settings. Python's integers, booleans and strings are passed as they are.
             If you train in mixed precision, pass them in those dtypes.
-        reference: A reference formula for the value. It gets the arguments in float64.
+        reference: A plain formula for the value. It gets the arguments in float64.
         skip: The checks to leave out, such as `"gradient"` for a straight-through estimator.
 
     Returns:

@@ -8,7 +8,7 @@ from jaxops._base.checks import FINITE, as_axis, as_real, shape_of
 from jaxops._base.compiling import always_jit, operator_scope
 from jaxops._base.declarations import Declared
 from jaxops._base.elementwise import elementwise_with_options
-from jaxops._base.types import Input
+from jaxops._base.types import Input, Parameter
 from jaxops._math import sigmoids
 from jaxops._math.sigmoids import Logistic, Swish, logistic_gate, swish_gate
 
@@ -60,12 +60,7 @@ def glu(x: Input, axis: int = -1) -> Array:
 
 
 @elementwise_with_options(inputs=2, alpha=FINITE)
-def _swiglu(gate: Array, up: Array, alpha: Array) -> Declared:
-    swish = Swish.linear(gate, alpha)
-    return _gated(up, *swish_gate(swish), swish.sharpening)
-
-
-def swiglu(gate: Input, up: Input, *, alpha: Input = 1.0) -> Array:
+def swiglu(gate: Array, up: Array, *, alpha: Parameter = 1.0) -> Declared:
     r"""The SiLU-gated unit of many transformers.
 
     $$y = \text{silu}(g) \, u \qquad \frac{dy}{dg} = \text{silu}'(g) \, u \qquad
@@ -88,7 +83,8 @@ def swiglu(gate: Input, up: Input, *, alpha: Input = 1.0) -> Array:
         >>> print(jaxops.swiglu(jnp.array([0.0, 1.0]), jnp.array([5.0, 2.0])))
         [0.     1.4621]
     """
-    return _swiglu(gate, up, alpha)
+    swish = Swish.linear(gate, alpha)
+    return _gated(up, *swish_gate(swish), swish.sharpening)
 
 
 @elementwise_with_options(inputs=2)

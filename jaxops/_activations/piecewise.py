@@ -9,23 +9,13 @@ from jax import Array
 from jaxops._base.arrays import at_least, at_most
 from jaxops._base.checks import FINITE, NONNEGATIVE, NUMBER
 from jaxops._base.declarations import Declared, Step
-from jaxops._base.elementwise import defaults_compiled_in, elementwise
-from jaxops._base.types import Input
+from jaxops._base.elementwise import elementwise
+from jaxops._base.types import Parameter
 from jaxops._math.special import clipped_sum, zero_absorbs_inf
 
 
 @elementwise(alpha=FINITE, beta=FINITE)
-def _hard_sigmoid(x: Array, alpha: Array, beta: Array) -> Declared:
-    """Declares `clip(alpha * x + beta, 0, 1)`. For the slope, the rule keeps only `between`."""
-    # Comparing the product, not the sum, keeps a fused multiply-add from moving the kinks.
-    product = zero_absorbs_inf(alpha, x)
-    between = (product > -beta) & (product < 1 - beta)
-    value = clipped_sum(product, beta)
-    return value, (Step(between, alpha), jnp.where(between, x, 0), Step(between, 1))
-
-
-@defaults_compiled_in
-def hard_sigmoid(x: Input, alpha: Input = 0.2, beta: Input = 0.5) -> Array:
+def hard_sigmoid(x: Array, alpha: Parameter = 0.2, beta: Parameter = 0.5) -> Declared:
     r"""Hard sigmoid with ONNX's defaults; `alpha=1/6` gives that of `jax.nn` and PyTorch.
 
     $$y = \min(\max(\alpha x + \beta, 0), 1)$$
@@ -45,18 +35,15 @@ def hard_sigmoid(x: Input, alpha: Input = 0.2, beta: Input = 0.5) -> Array:
         >>> print(jaxops.hard_sigmoid(jnp.array([-3.0, 1.0, 3.0])))
         [0.  0.7 1. ]
     """
-    return _hard_sigmoid(x, alpha, beta)
+    # Comparing the product, not the sum, keeps a fused multiply-add from moving the kinks.
+    product = zero_absorbs_inf(alpha, x)
+    between = (product > -beta) & (product < 1 - beta)
+    value = clipped_sum(product, beta)
+    return value, (Step(between, alpha), jnp.where(between, x, 0), Step(between, 1))
 
 
 @elementwise
-def _hard_swish(x: Array) -> Declared:
-    left, right = x <= -3, x >= 3
-    kept = jnp.where(left, 0, x)
-    value = kept * jnp.where(right, 1, (kept + 3) / 6)
-    return value, (jnp.where(left, 0, jnp.where(right, 1, (x + 1.5) / 3)),)
-
-
-def hard_swish(x: Input) -> Array:
+def hard_swish(x: Array) -> Declared:
     r"""The piecewise quadratic stand-in for SiLU, also called `hard_silu`.
 
     $$y = x \, \frac{\min(\max(x + 3, 0), 6)}{6}$$
@@ -73,21 +60,14 @@ def hard_swish(x: Input) -> Array:
         >>> print(jaxops.hard_swish(jnp.array([-4.0, 1.0, 4.0])))
         [0.     0.6667 4.    ]
     """
-    return _hard_swish(x)
+    left, right = x <= -3, x >= 3
+    kept = jnp.where(left, 0, x)
+    value = kept * jnp.where(right, 1, (kept + 3) / 6)
+    return value, (jnp.where(left, 0, jnp.where(right, 1, (x + 1.5) / 3)),)
 
 
 @elementwise(min_val=NUMBER, max_val=NUMBER)
-def _hard_tanh(x: Array, min_val: Array, max_val: Array) -> Declared:
-    raised = at_least(x, min_val)
-    return at_most(raised, max_val), (
-        Step((x >= min_val) & (x <= max_val), 1),
-        Step((x < min_val) & (min_val <= max_val), 1),
-        Step(raised > max_val, 1),
-    )
-
-
-@defaults_compiled_in
-def hard_tanh(x: Input, *, min_val: Input = -1.0, max_val: Input = 1.0) -> Array:
+def hard_tanh(x: Array, *, min_val: Parameter = -1.0, max_val: Parameter = 1.0) -> Declared:
     r"""Clips to an interval: ONNX's Clip.
 
     $$y = \min(\text{max\_val}, \max(x, \text{min\_val}))$$
@@ -107,19 +87,16 @@ def hard_tanh(x: Input, *, min_val: Input = -1.0, max_val: Input = 1.0) -> Array
         >>> print(jaxops.hard_tanh(jnp.array([-2.0, 0.5, 2.0])))
         [-1.   0.5  1. ]
     """
-    return _hard_tanh(x, min_val, max_val)
+    raised = at_least(x, min_val)
+    return at_most(raised, max_val), (
+        Step((x >= min_val) & (x <= max_val), 1),
+        Step((x < min_val) & (min_val <= max_val), 1),
+        Step(raised > max_val, 1),
+    )
 
 
 @elementwise(lambd=NUMBER, bias=FINITE)
-def _shrink(x: Array, lambd: Array, bias: Array) -> Declared:
-    left, inner = x < -lambd, jnp.abs(x) <= lambd
-    value = jnp.where(inner, 0, jnp.where(left, x + bias, x - bias))
-    d_bias = jnp.where(inner, 0, jnp.where(left, 1, -jnp.ones_like(x)))
-    return value, (Step(jnp.abs(x) > lambd, 1), None, d_bias)
-
-
-@defaults_compiled_in
-def shrink(x: Input, lambd: Input = 0.5, bias: Input = 0.0) -> Array:
+def shrink(x: Array, lambd: Parameter = 0.5, bias: Parameter = 0.0) -> Declared:
     r"""Zeroes small inputs and moves the rest toward 0: ONNX's Shrink.
 
     $$y = x - \text{bias} \cdot \text{sign}(x) \text{ if } |x| > \lambda \text{, else } 0$$
@@ -138,16 +115,14 @@ def shrink(x: Input, lambd: Input = 0.5, bias: Input = 0.0) -> Array:
         >>> print(jaxops.shrink(jnp.array([-2.0, 0.5, 2.0]), 1.0, 0.25))
         [-1.75  0.    1.75]
     """
-    return _shrink(x, lambd, bias)
+    left, inner = x < -lambd, jnp.abs(x) <= lambd
+    value = jnp.where(inner, 0, jnp.where(left, x + bias, x - bias))
+    d_bias = jnp.where(inner, 0, jnp.where(left, 1, -jnp.ones_like(x)))
+    return value, (Step(jnp.abs(x) > lambd, 1), None, d_bias)
 
 
 @elementwise(lambd=NUMBER)
-def _hard_shrink(x: Array, lambd: Array) -> Declared:
-    return jnp.where(jnp.abs(x) <= lambd, 0, x), (Step(jnp.abs(x) > lambd, 1), None)
-
-
-@defaults_compiled_in
-def hard_shrink(x: Input, lambd: Input = 0.5) -> Array:
+def hard_shrink(x: Array, lambd: Parameter = 0.5) -> Declared:
     r"""Zeroes small inputs.
 
     $$y = x \text{ if } |x| > \lambda \text{, else } 0$$
@@ -165,17 +140,11 @@ def hard_shrink(x: Input, lambd: Input = 0.5) -> Array:
         >>> print(jaxops.hard_shrink(jnp.array([-2.0, 0.5, 2.0])))
         [-2.  0.  2.]
     """
-    return _hard_shrink(x, lambd)
+    return jnp.where(jnp.abs(x) <= lambd, 0, x), (Step(jnp.abs(x) > lambd, 1), None)
 
 
 @elementwise(lambd=NONNEGATIVE)
-def _soft_shrink(x: Array, lambd: Array) -> Declared:
-    value, (slope, _, d_bias) = _shrink.declaration(x, lambd, lambd)
-    return value, (slope, d_bias)
-
-
-@defaults_compiled_in
-def soft_shrink(x: Input, lambd: Input = 0.5) -> Array:
+def soft_shrink(x: Array, lambd: Parameter = 0.5) -> Declared:
     r"""Soft thresholding, the proximal operator of the L1 norm.
 
     $$y = \text{sign}(x) \, \max(|x| - \lambda, 0)$$
@@ -193,4 +162,5 @@ def soft_shrink(x: Input, lambd: Input = 0.5) -> Array:
         >>> print(jaxops.soft_shrink(jnp.array([-2.0, 0.5, 2.0])))
         [-1.5  0.   1.5]
     """
-    return _soft_shrink(x, lambd)
+    value, (slope, _, d_bias) = shrink.declaration(x, lambd, lambd)
+    return value, (slope, d_bias)

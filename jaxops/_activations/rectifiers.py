@@ -10,11 +10,10 @@ from jaxops._base.checks import FINITE, NONZERO, NUMBER, POSITIVE, as_parameter
 from jaxops._base.declarations import Declared, Step
 from jaxops._base.elementwise import (
     Keep,
-    defaults_compiled_in,
     elementwise,
     keeping,
 )
-from jaxops._base.types import Input
+from jaxops._base.types import Input, Parameter
 from jaxops._math.special import (
     above_zero,
     below_zero,
@@ -33,7 +32,7 @@ _TELLS_THE_SIDE = POSITIVE._replace(description='finite and above 0 for keep="ou
 
 
 @elementwise(alpha=FINITE)
-def _leaky_relu(x: Array, alpha: Array) -> Declared:
+def _leaky_relu(x: Array, alpha: Parameter = DEFAULT_SLOPE) -> Declared:
     """Declares the value and the partials. A constant `alpha` lets the rule keep only `x < 0`."""
     left = below_zero(x)
     value = jnp.where(left, zero_absorbs_inf(alpha, x), x)
@@ -49,7 +48,6 @@ def choose_slope(alpha: Input, negative_slope: Input | None) -> Input:
     return negative_slope
 
 
-@defaults_compiled_in
 def leaky_relu(
     x: Input, alpha: Input = DEFAULT_SLOPE, *, negative_slope: Input | None = None
 ) -> Array:
@@ -81,11 +79,7 @@ def leaky_relu(
 
 
 @elementwise
-def _relu(x: Array) -> Declared:
-    return jnp.where(x <= 0, 0, x), (Step(above_zero(x), 1),)
-
-
-def relu(x: Input) -> Array:
+def relu(x: Array) -> Declared:
     r"""The rectified linear unit.
 
     $$y = \max(x, 0)$$
@@ -102,15 +96,11 @@ def relu(x: Input) -> Array:
         >>> print(jaxops.relu(jnp.array([-1.0, 0.0, 2.0])))
         [0. 0. 2.]
     """
-    return _relu(x)
+    return jnp.where(x <= 0, 0, x), (Step(above_zero(x), 1),)
 
 
 @elementwise
-def _relu6(x: Array) -> Declared:
-    return jnp.where(x <= 0, 0, jnp.where(x >= 6, 6, x)), (Step(above_zero(x) & (x < 6), 1),)
-
-
-def relu6(x: Input) -> Array:
+def relu6(x: Array) -> Declared:
     r"""ReLU capped at 6.
 
     $$y = \min(\max(x, 0), 6)$$
@@ -127,11 +117,11 @@ def relu6(x: Input) -> Array:
         >>> print(jaxops.relu6(jnp.array([-1.0, 2.0, 7.0])))
         [0. 2. 6.]
     """
-    return _relu6(x)
+    return jnp.where(x <= 0, 0, jnp.where(x >= 6, 6, x)), (Step(above_zero(x) & (x < 6), 1),)
 
 
 @elementwise(alpha=FINITE)
-def _elu(x: Array, alpha: Array) -> Declared:
+def _elu(x: Array, alpha: Parameter = 1.0) -> Declared:
     right = above_zero(x)
     left = at_most(x, 0)
     curve = expm1_nonpositive(left)
@@ -149,7 +139,6 @@ def _elu_from_output(y: Array, alpha: Array) -> Array:
     return _elu_slope(y, 1, alpha)
 
 
-@defaults_compiled_in
 def elu(x: Input, alpha: Input = 1.0, *, keep: Keep = "input") -> Array:
     r"""The exponential linear unit.
 
@@ -178,7 +167,7 @@ def elu(x: Input, alpha: Input = 1.0, *, keep: Keep = "input") -> Array:
 
 
 @elementwise(alpha=FINITE, gamma=FINITE)
-def _selu(x: Array, alpha: Array, gamma: Array) -> Declared:
+def _selu(x: Array, alpha: Parameter = SELU_ALPHA, gamma: Parameter = SELU_GAMMA) -> Declared:
     value, (slope, d_alpha) = _elu.declaration(x, alpha)
     return zero_absorbs_inf(gamma, value), (gamma * slope, gamma * d_alpha, value)
 
@@ -189,7 +178,6 @@ def _selu_from_output(y: Array, alpha: Array, gamma: Array) -> Array:
     return sign * _elu_slope(sign * y, sign * gamma, sign * gamma * alpha)
 
 
-@defaults_compiled_in
 def selu(
     x: Input, *, alpha: Input = SELU_ALPHA, gamma: Input = SELU_GAMMA, keep: Keep = "input"
 ) -> Array:
@@ -225,7 +213,7 @@ _CELU_SERIES = tuple((1 - k) / math.factorial(k) for k in range(20, 1, -1))
 
 
 @elementwise(alpha=NONZERO)
-def _celu(x: Array, alpha: Array) -> Declared:
+def _celu(x: Array, alpha: Parameter = 1.0) -> Declared:
     right = x > 0
     z = at_most(x, 0) / alpha
     # A negative alpha makes z positive, and exp(z) may overflow where alpha * exp(z) does not.
@@ -250,7 +238,6 @@ def _celu_from_output(y: Array, alpha: Array) -> Array:
     return jnp.where(y > 0, 1, at_least((y + alpha) / alpha, 0))
 
 
-@defaults_compiled_in
 def celu(x: Input, alpha: Input = 1.0, *, keep: Keep = "input") -> Array:
     r"""The continuously differentiable exponential linear unit.
 
@@ -280,13 +267,7 @@ def celu(x: Input, alpha: Input = 1.0, *, keep: Keep = "input") -> Array:
 
 
 @elementwise(threshold=NUMBER, value=NUMBER)
-def _threshold(x: Array, threshold: Array, value: Array) -> Declared:
-    below = x <= threshold
-    return jnp.where(below, value, x), (Step(x > threshold, 1), None, Step(below, 1))
-
-
-@defaults_compiled_in
-def threshold(x: Input, threshold: Input = 1.0, value: Input = 0.0) -> Array:
+def threshold(x: Array, threshold: Parameter = 1.0, value: Parameter = 0.0) -> Declared:
     r"""Replaces whatever is not above a threshold: ONNX's ThresholdedRelu.
 
     $$y = x \text{ if } x > \text{threshold, else value}$$
@@ -305,4 +286,5 @@ def threshold(x: Input, threshold: Input = 1.0, value: Input = 0.0) -> Array:
         >>> print(jaxops.threshold(jnp.array([0.5, 1.0, 1.5])))
         [0.  0.  1.5]
     """
-    return _threshold(x, threshold, value)
+    below = x <= threshold
+    return jnp.where(below, value, x), (Step(x > threshold, 1), None, Step(below, 1))

@@ -103,18 +103,7 @@ def _log_softplus_near_root(x: Array) -> Array:
 
 
 @elementwise
-def _log_softplus(x: Array) -> Declared:
-    right, e = x >= 0, exp_minus_abs(x)
-    log_term, is_small = log1p_unit_interval(e), e < 2.0**-6
-    ratio = jnp.where(is_small, polynomial(e, _LOG1P_OVER_X), log_term / jnp.where(is_small, 1, e))
-    # This is softplus(x) on the right, and softplus(x) / exp(x) on the left.
-    rest = jnp.where(right, x + log_term, ratio)
-    is_near = (x > -1) & (x < 2)
-    near = _log_softplus_near_root(jnp.where(is_near, x, 0))
-    return jnp.where(is_near, near, jnp.where(right, 0, x) + jnp.log(rest)), 1 / (1 + e) / rest
-
-
-def log_softplus(x: Input) -> Array:
+def log_softplus(x: Array) -> Declared:
     r"""The logarithm of softplus without a threshold, as in the density of a Gaussian.
 
     $$y = \log \log(1 + e^x) \qquad \frac{dy}{dx} = \frac{\sigma(x)}{\log(1 + e^x)}$$
@@ -128,4 +117,11 @@ def log_softplus(x: Input) -> Array:
         >>> print(jaxops.log_softplus(jnp.array([-200.0, 0.0])))
         [-200.       -0.3665]
     """
-    return _log_softplus(x)
+    right, e = x >= 0, exp_minus_abs(x)
+    log_term, is_small = log1p_unit_interval(e), e < 2.0**-6
+    ratio = jnp.where(is_small, polynomial(e, _LOG1P_OVER_X), log_term / jnp.where(is_small, 1, e))
+    # This is softplus(x) on the right, and softplus(x) / exp(x) on the left.
+    rest = jnp.where(right, x + log_term, ratio)
+    is_near = (x > -1) & (x < 2)
+    near = _log_softplus_near_root(jnp.where(is_near, x, 0))
+    return jnp.where(is_near, near, jnp.where(right, 0, x) + jnp.log(rest)), 1 / (1 + e) / rest

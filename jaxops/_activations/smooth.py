@@ -9,12 +9,11 @@ from jaxops._base.declarations import Declared
 from jaxops._base.elementwise import (
     Elementwise,
     Keep,
-    defaults_compiled_in,
     elementwise,
     elementwise_with_options,
     keeping,
 )
-from jaxops._base.types import Input
+from jaxops._base.types import Input, Parameter
 from jaxops._math import sigmoids
 from jaxops._math.sigmoids import (
     Logistic,
@@ -32,7 +31,7 @@ from jaxops._math.special import (
 
 
 @elementwise(beta=NONZERO, threshold=NUMBER)
-def _softplus(x: Array, beta: Array, threshold: Array) -> Declared:
+def _softplus(x: Array, beta: Parameter = 1.0, threshold: Parameter = 20.0) -> Declared:
     """Declares the value and the partials. The backward rule multiplies by those, and keeps `x`."""
     z = beta * x
     e = exp_minus_abs(z)
@@ -58,7 +57,6 @@ def softplus_keeping(keep: Keep) -> Elementwise:
     return keeping(keep, _softplus, _softplus_from_output)
 
 
-@defaults_compiled_in
 def softplus(
     x: Input, beta: Input = 1.0, threshold: Input = 20.0, *, keep: Keep = "input"
 ) -> Array:
@@ -92,12 +90,7 @@ def softplus(
 
 
 @elementwise
-def _sigmoid(x: Array) -> Declared:
-    logistic = Logistic.of(x)
-    return logistic.value, (logistic.slope,)
-
-
-def sigmoid(x: Input) -> Array:
+def sigmoid(x: Array) -> Declared:
     r"""The logistic function.
 
     $$\sigma(x) = \frac{1}{1 + e^{-x}} \qquad \sigma'(x) = \sigma(x) \, \sigma(-x)$$
@@ -111,17 +104,12 @@ def sigmoid(x: Input) -> Array:
         >>> print(f"{jax.grad(jaxops.sigmoid)(20.0):.4e}")
         2.0612e-09
     """
-    return _sigmoid(x)
+    logistic = Logistic.of(x)
+    return logistic.value, (logistic.slope,)
 
 
 @elementwise
-def _log_sigmoid(x: Array) -> Declared:
-    logistic = Logistic.of(x)
-    value = jnp.where(logistic.right, 0, x) - log1p_unit_interval(logistic.e)
-    return value, (logistic.reflected.value,)
-
-
-def log_sigmoid(x: Input) -> Array:
+def log_sigmoid(x: Array) -> Declared:
     r"""The logarithm of the logistic function.
 
     $$y = -\log(1 + e^{-x}) \qquad \frac{dy}{dx} = \sigma(-x)$$
@@ -135,15 +123,13 @@ def log_sigmoid(x: Input) -> Array:
         >>> print(jaxops.log_sigmoid(jnp.array([-200.0, 0.0])))
         [-200.       -0.6931]
     """
-    return _log_sigmoid(x)
+    logistic = Logistic.of(x)
+    value = jnp.where(logistic.right, 0, x) - log1p_unit_interval(logistic.e)
+    return value, (logistic.reflected.value,)
 
 
 @elementwise
-def _tanh(x: Array) -> Declared:
-    return accurate_tanh(x), (tanh_slope(x),)
-
-
-def tanh(x: Input) -> Array:
+def tanh(x: Array) -> Declared:
     r"""The hyperbolic tangent.
 
     $$y = \tanh x \qquad \frac{dy}{dx} = \frac{1}{\cosh^2 x}$$
@@ -157,17 +143,11 @@ def tanh(x: Input) -> Array:
         >>> print(f"{jax.grad(jaxops.tanh)(10.0):.4e}")
         8.2446e-09
     """
-    return _tanh(x)
+    return accurate_tanh(x), (tanh_slope(x),)
 
 
 @elementwise(alpha=FINITE)
-def _silu(x: Array, alpha: Array) -> Declared:
-    swish = Swish.linear(x, alpha)
-    return swish.value, (swish.slope, swish.sharpening)
-
-
-@defaults_compiled_in
-def silu(x: Input, *, alpha: Input = 1.0) -> Array:
+def silu(x: Array, *, alpha: Parameter = 1.0) -> Declared:
     r"""The sigmoid linear unit, also called `swish`.
 
     $$y = x \, \sigma(\alpha x) \qquad
@@ -189,7 +169,8 @@ def silu(x: Input, *, alpha: Input = 1.0) -> Array:
         >>> print(jaxops.silu(jnp.array([-jnp.inf, -1.0, 1.0])))
         [ 0.     -0.2689  0.7311]
     """
-    return _silu(x, alpha)
+    swish = Swish.linear(x, alpha)
+    return swish.value, (swish.slope, swish.sharpening)
 
 
 @elementwise
@@ -234,20 +215,7 @@ def gelu(x: Input, approximate: bool = True) -> Array:
 
 
 @elementwise
-def _mish(x: Array) -> Declared:
-    # With exp(x) = a / b, tanh(softplus(x)) = top / (top + gap).
-    e = exp_minus_abs(x)
-    right = x >= 0
-    a, b = jnp.where(right, 1, e), jnp.where(right, e, 1)
-    top, gap = a * a + 2 * e, 2 * (b * b)
-    bottom = top + gap
-    bend = jnp.where(right, -gap, top) * bottom + 4 * underflow_absorbs_inf(e, x) * b * (1 + e)
-    return underflow_absorbs_inf(top, x) / bottom, (
-        right.astype(x.dtype) + bend / (bottom * bottom),
-    )
-
-
-def mish(x: Input) -> Array:
+def mish(x: Array) -> Declared:
     r"""Mish, a smooth rectifier with a shallow negative dip.
 
     $$y = x \, t, \quad t = \tanh(\log(1 + e^x)) \qquad
@@ -265,17 +233,20 @@ def mish(x: Input) -> Array:
         >>> print(jaxops.mish(jnp.array([-1.0, 0.0, 1.0])))
         [-0.3034  0.      0.8651]
     """
-    return _mish(x)
+    # With exp(x) = a / b, tanh(softplus(x)) = top / (top + gap).
+    e = exp_minus_abs(x)
+    right = x >= 0
+    a, b = jnp.where(right, 1, e), jnp.where(right, e, 1)
+    top, gap = a * a + 2 * e, 2 * (b * b)
+    bottom = top + gap
+    bend = jnp.where(right, -gap, top) * bottom + 4 * underflow_absorbs_inf(e, x) * b * (1 + e)
+    return underflow_absorbs_inf(top, x) / bottom, (
+        right.astype(x.dtype) + bend / (bottom * bottom),
+    )
 
 
 @elementwise
-def _soft_sign(x: Array) -> Declared:
-    bounded = at_least(at_most(x, 1e18), -1e18)  # Beyond, the value rounds to 1 or -1.
-    reciprocal = 1 / (1 + jnp.abs(x))
-    return bounded / (1 + jnp.abs(bounded)), (reciprocal * reciprocal,)
-
-
-def soft_sign(x: Input) -> Array:
+def soft_sign(x: Array) -> Declared:
     r"""Softsign, which saturates polynomially.
 
     $$y = \frac{x}{1 + |x|} \qquad \frac{dy}{dx} = \frac{1}{(1 + |x|)^2}$$
@@ -289,15 +260,13 @@ def soft_sign(x: Input) -> Array:
         >>> print(jaxops.soft_sign(jnp.array([-jnp.inf, 1.0, 3.0])))
         [-1.    0.5   0.75]
     """
-    return _soft_sign(x)
+    bounded = at_least(at_most(x, 1e18), -1e18)  # Beyond, the value rounds to 1 or -1.
+    reciprocal = 1 / (1 + jnp.abs(x))
+    return bounded / (1 + jnp.abs(bounded)), (reciprocal * reciprocal,)
 
 
 @elementwise
-def _tanh_shrink(x: Array) -> Declared:
-    return x_minus_tanh(x), (jnp.square(accurate_tanh(x)),)
-
-
-def tanh_shrink(x: Input) -> Array:
+def tanh_shrink(x: Array) -> Declared:
     r"""The input minus its hyperbolic tangent.
 
     $$y = x - \tanh x \qquad \frac{dy}{dx} = \tanh^2 x$$
@@ -311,4 +280,4 @@ def tanh_shrink(x: Input) -> Array:
         >>> print(f"{jaxops.tanh_shrink(1e-3):.4e}")
         3.3333e-10
     """
-    return _tanh_shrink(x)
+    return x_minus_tanh(x), (jnp.square(accurate_tanh(x)),)

@@ -13,7 +13,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, Literal, ParamSpec, overload
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +59,6 @@ from jaxops._base.types import Function, Input, Real, Shape, Tree
 
 Keep = Literal["input", "output"]
 KEEPS_OUTPUT = "keep_output"  # Such a call has this scope, within the operator's.
-_Arguments = ParamSpec("_Arguments")
 
 
 @Dispatched
@@ -126,19 +125,6 @@ def elementwise_with_options(
     return lambda declaration: Elementwise(declaration, conditions, name, inputs, rounded)
 
 
-def defaults_compiled_in(function: Callable[_Arguments, Array]) -> Callable[_Arguments, Array]:
-    """Spares an eager `function(x)` from sending each default parameter to the device."""
-    compiled = always_jit()(function)
-
-    @functools.wraps(function)
-    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Array:
-        if len(args) != 1 or kwargs or isinstance(args[0], jax.core.Tracer):
-            return function(*args, **kwargs)
-        return compiled(as_real("x", args[0]))
-
-    return call
-
-
 class _ValueStep(Opaque):
     """Computes an operator's value. Differentiating it gives the declared partials."""
 
@@ -194,32 +180,41 @@ class Elementwise:
         self.declaration, self._inputs, self._rounded = declaration, inputs, rounded
         self._name = name or getattr(declaration, "__name__", "elementwise").lstrip("_")
         self._signature = signature_of(declaration)
-        self._names = list(self._signature.parameters)
+        self.__signature__ = self._signature.replace(return_annotation=Array)
+        parameters = self._signature.parameters.values()
+        self._names, self._defaults = [p.name for p in parameters], [p.default for p in parameters]
+        required = max((i + 1 for i, p in enumerate(parameters) if p.default is p.empty), default=0)
+        positional = sum(p.kind != p.KEYWORD_ONLY for p in parameters)
+        self._positional_counts = range(required, positional + 1)
         self._conditions = conditions
         self._domains = as_domains(conditions, self._names[inputs:])
         # Our declarations are tested, and their values have the right derivatives of their own.
         self._is_ours = str(self.__module__).startswith("jaxops._")
         self._closes_over_tracer: bool | None = False if self._is_ours else None
 
-        def evaluate(*operands: Array) -> Array:
+        def evaluate(*operands: Array | None) -> Array:
+            pairs = zip(operands, self._defaults, strict=True)
             with operator_scope(self._name):
-                return self.trace(*operands)
+                return self.trace(*(default if x is None else x for x, default in pairs))
 
         evaluate.__name__ = self._name
         self._compiled = always_jit()(evaluate)
 
     def __call__(self, *args: Input, **kwargs: Input) -> Array:
-        if kwargs or len(args) != len(self._names):
+        if kwargs or len(args) not in self._positional_counts:
             bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()
             args = tuple(bound.arguments.values())
-        operands = self.check(*args)
+        operands = self.check(*args, *self._defaults[len(args) :])
         if self._closes_over_tracer is None:
             self._closes_over_tracer = self._trace_once(operands)
+        # A default is compiled in, which spares an eager call from sending it to the device.
+        pairs = zip(operands, self._defaults, strict=True)
+        given = [None if x is default and type(x) is float else x for x, default in pairs]
         if self._closes_over_tracer:  # Our primitives cannot hold a traced constant.
             with plain():
-                return self._compiled(*operands)
-        return self._compiled(*operands)
+                return self._compiled(*given)
+        return self._compiled(*given)
 
     def __repr__(self) -> str:
         return f"<elementwise operator {self._name}>"

@@ -19,7 +19,8 @@ Real: TypeAlias = AnyArray | float  # A checked number, or an array of floats.
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int, ...]
 
-# Python's types cannot describe these three.
+# Python's types cannot describe these.
 Tree: TypeAlias = Any  # A pytree.
 Aval: TypeAlias = Any  # What `jax.typeof` returns.
 Function: TypeAlias = Callable[..., Any]
+Parameter: TypeAlias = Any  # Of an elementwise operator: it is given an `Input`, and sees an array.

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from jaxops._activations.piecewise import _hard_sigmoid
+from jaxops._activations.piecewise import hard_sigmoid
 from jaxops._activations.rectifiers import _leaky_relu
 from jaxops._activations.smooth import softplus_keeping
 from jaxops._base.checks import (
@@ -24,7 +24,7 @@ from jaxops._math.random import GENERATORS
 
 # Each takes the parameters of its operator, in order.
 check_leaky_relu = functools.partial(_leaky_relu.check, 0.0)
-check_hard_sigmoid = functools.partial(_hard_sigmoid.check, 0.0)
+check_hard_sigmoid = functools.partial(hard_sigmoid.check, 0.0)
 
 _OF_LOSSES: dict[str, Function] = {
     "axis": as_int,
