@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxops._attention.operands import Operands, Rules, numbers_along
 from jaxops._base.arrays import summed_like
+from jaxops._base.chunks import Chunk, Index, put, put_part, take, take_part
 from jaxops._base.trees import replace
 from jaxops._base.types import Shape
 
@@ -56,69 +57,53 @@ def even_part(length: int, most: int) -> int:
 
 
 class Tile(NamedTuple):
-    """A box of `sizes` in scores of `shape`, with its number and its start along each axis.
+    """A box of the scores: one chunk along each of their axes."""
 
-    The last tile along an axis ends where the axis does, so it may overlap the one before it.
-    """
-
-    shape: Shape
-    sizes: Shape
-    numbers: tuple[Array | np.int32, ...]
-    starts: tuple[Array | np.int32, ...]
+    chunks: tuple[Chunk, ...]
 
     @classmethod
     def first(cls, shape: Shape, sizes: Shape) -> "Tile":
-        return cls(shape, sizes, *[(np.int32(0),) * len(shape)] * 2)
+        return cls(tuple(map(Chunk, shape, sizes)))
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of all the scores."""
+        return tuple(chunk.length for chunk in self.chunks)
+
+    @property
+    def sizes(self) -> Shape:
+        return tuple(chunk.size for chunk in self.chunks)
 
     @property
     def counts(self) -> Shape:
-        pairs = zip(self.shape, self.sizes, strict=True)
-        return tuple(1 if n == size else math.ceil(n / size) for n, size in pairs)
+        return tuple(chunk.total for chunk in self.chunks)
 
-    def moved(self, axis: int, number: Array | np.int32) -> "Tile":
+    def moved(self, axis: int, number: Index) -> "Tile":
         """Returns the tile that has this number along an axis, and is otherwise the same."""
-        length, size = self.shape[axis], self.sizes[axis]
-        if size == length:
-            return self
-        start = number if size == 1 else number * np.int32(size)
-        start = start if length % size == 0 else lax.min(start, np.int32(length - size))
-        numbers, starts = (
-            tuple(replace(old, [axis % len(old)], [new]))
-            for old, new in ((self.numbers, number), (self.starts, start))
-        )
-        return self._replace(numbers=numbers, starts=starts)
+        axis %= len(self.chunks)
+        return Tile(tuple(replace(self.chunks, [axis], [self.chunks[axis].moved(number)])))
 
     def positions(self, axis: int) -> Array:
         """Returns the numbers of this tile's queries or keys, for an `axis` of -2 or -1."""
-        return numbers_along(self.sizes, axis) + self.starts[axis]
+        return numbers_along(self.sizes, axis) + self.chunks[axis].start
 
     def after_overlap(self, axis: int) -> Array | None:
         """Tells which queries or keys no earlier tile had. None means all."""
-        if self.shape[axis] == self.sizes[axis] or self.shape[axis] % self.sizes[axis] == 0:
-            return None
-        return self.positions(axis) >= self.numbers[axis] * self.sizes[axis]
+        return self.chunks[axis].is_new(numbers_along(self.sizes, axis))
 
-    def _window(self, x: Array, layout: AxisOrder) -> tuple[list[Array | np.int32], list[int]]:
-        cuts = [
-            (np.int32(0), n) if i is None or n == 1 else (self.starts[i], self.sizes[i])
-            for i, n in zip([*range(x.ndim - 4), *layout], x.shape, strict=True)
-        ]
-        return [start for start, _ in cuts], [size for _, size in cuts]
+    def _along_axes_of(self, x: Array, layout: AxisOrder) -> dict[int, Chunk]:
+        axes = enumerate([*range(x.ndim - 4), *layout])
+        return {own: self.chunks[i] for own, i in axes if i is not None and x.shape[own] != 1}
 
     def take(self, x: Array, layout: AxisOrder = SCORES) -> Array:
-        """Takes this tile's part of `x`, with the lanes first."""
-        starts, sizes = self._window(x, layout)
-        if tuple(sizes) != x.shape:
-            x = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
+        """Takes this tile's part of `x`, with the batch and the heads first."""
+        x = take(x, self._along_axes_of(x, layout), take_part.reference)
         return jnp.moveaxis(x, -4, -2) if layout in (QUERIES, KEYS) else x
 
     def put(self, whole: Array, part: Array, layout: AxisOrder = SCORES) -> Array:
         """Undoes `take`."""
         part = jnp.moveaxis(part, -2, -4) if layout in (QUERIES, KEYS) else part
-        if part.shape == whole.shape:
-            return part
-        starts, _ = self._window(whole, layout)
-        return lax.dynamic_update_slice(whole, part, starts, allow_negative_indices=False)
+        return put(whole, part, self._along_axes_of(whole, layout), put_part.reference)
 
     def add(self, whole: Array, part: Array, layout: AxisOrder = SCORES) -> Array:
         """Adds `part` to its place in `whole`, summed over the axes where that has size 1."""
@@ -177,8 +162,8 @@ class Walk:
             return lambda number: number + 1
         # The flags have one entry per tile along the queries and the keys.
         count = self._counts[-1]
-        starts = *row.starts[:-2], *row.numbers[-2:]
-        grid = row._replace(sizes=(*row.sizes[:-2], 1, count), starts=starts)
+        its_row = Chunk(self._counts[-2], 1).moved(row.chunks[-2].number)
+        grid = Tile((*row.chunks[:-2], its_row, Chunk(count, count)))
         flags = grid.take(self._visible).reshape(-1, count).any(0)
         numbers = jnp.arange(count, dtype=np.int32)
         return lambda number: jnp.min(numbers, where=flags & (numbers > number), initial=count)

@@ -2,18 +2,21 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxops._base.arrays import cast, only_where
 from jaxops._base.opaque import Dispatched
 from jaxops._base.sharding import likely_devices, vary_like
 from jaxops._base.types import Function, Shape, Tree
 
 Carry = TypeVar("Carry")
+Index = Array | np.int32
 _TILE = 128  # Chunks stay multiples of it, or an accelerator would copy the array to slice it.
 
 
@@ -69,14 +72,19 @@ class Grouping(NamedTuple):
         return x.reshape(*before, *map(operator.mul, self.groups, rests), *after)
 
 
-@Dispatched
-def take_part(x: Array, start: Array, *, size: int, axis: int) -> Array:
-    return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
+def _corner(x: Array, starts: Mapping[int, Index]) -> list[Index]:
+    return [starts.get(axis, np.int32(0)) for axis in range(x.ndim)]
 
 
 @Dispatched
-def put_part(whole: Array, part: Array, start: Array, *, axis: int) -> Array:
-    return lax.dynamic_update_slice_in_dim(whole, part, start, axis, allow_negative_indices=False)
+def take_part(x: Array, starts: Mapping[int, Index], *, shape: Shape) -> Array:
+    return lax.dynamic_slice(x, _corner(x, starts), shape, allow_negative_indices=False)
+
+
+@Dispatched
+def put_part(whole: Array, part: Array, starts: Mapping[int, Index]) -> Array:
+    corner = _corner(whole, starts)
+    return lax.dynamic_update_slice(whole, part, corner, allow_negative_indices=False)
 
 
 @Dispatched
@@ -86,26 +94,66 @@ def empty_like(x: Array) -> Array:
 
 
 class Chunk(NamedTuple):
-    """A run of `size` positions from `start`. The chunk before covered the first `overlap`."""
+    """One of the pieces of equal `size` that cover an axis of this `length`.
 
-    start: Array | int
+    The last piece ends where the axis does, so it may overlap the one before it.
+    """
+
+    length: int
     size: int
-    overlap: Array | None
+    number: Index = np.int32(0)
+    start: Index = np.int32(0)
 
-    def take(self, x: Array, axis: int) -> Array:
-        if self.size == x.shape[axis]:
-            return x
-        return take_part(x, self.start, size=self.size, axis=axis % x.ndim)
+    @property
+    def total(self) -> int:
+        """The number of pieces."""
+        return 1 if self.size == self.length else math.ceil(self.length / self.size)
 
-    def put(self, whole: Array, part: Array, axis: int) -> Array:
-        return put_part(whole, part, self.start, axis=axis % whole.ndim)
+    @property
+    def may_overlap(self) -> bool:
+        divides = isinstance(self.length, int) and self.length % (self.size or 1) == 0
+        return not (divides or self.size == self.length)
+
+    def moved(self, number: Index) -> "Chunk":
+        """Returns the piece that has this number."""
+        if self.size == self.length:
+            return self
+        start = number if self.size == 1 else number * self.size
+        if self.may_overlap:
+            start = lax.min(start, cast(self.length - self.size, np.int32))
+        return self._replace(number=number, start=start)
+
+    def is_new(self, positions: Array) -> Array | None:
+        """Tells which of its positions, counted from 0, no earlier piece had. None means all."""
+        return positions >= self.number * self.size - self.start if self.may_overlap else None
 
     def zero_overlap(self, part: Array, axis: int) -> Array:
         """Returns `part` with zeros in the overlap, so that a sum counts each position once."""
-        if self.overlap is None:
-            return part
-        position = lax.broadcasted_iota(jnp.int32, part.shape, axis % part.ndim)
-        return jnp.where(position >= self.overlap, part, 0)
+        positions = lax.broadcasted_iota(jnp.int32, part.shape, axis % part.ndim)
+        return only_where(part, self.is_new(positions), 0)
+
+    def take(self, x: Array, axis: int) -> Array:
+        return take(x, {axis % x.ndim: self})
+
+    def put(self, whole: Array, part: Array, axis: int) -> Array:
+        return put(whole, part, {axis % whole.ndim: self})
+
+
+def _starts(chunks: Mapping[int, Chunk]) -> dict[int, Index]:
+    return {axis: chunk.start for axis, chunk in chunks.items()}
+
+
+def take(x: Array, chunks: Mapping[int, Chunk], slicer: Function = take_part) -> Array:
+    """Slices `x` along the axes for which there is a chunk."""
+    shape = tuple(chunks[axis].size if axis in chunks else n for axis, n in enumerate(x.shape))
+    return x if shape == x.shape else slicer(x, _starts(chunks), shape=shape)
+
+
+def put(
+    whole: Array, part: Array, chunks: Mapping[int, Chunk], slicer: Function = put_part
+) -> Array:
+    """Returns `whole` with `part` in the place that `take` reads."""
+    return part if part.shape == whole.shape else slicer(whole, part, _starts(chunks))
 
 
 def map_along(f: Function, axes: Tree, *trees: Tree) -> Tree:
@@ -135,16 +183,12 @@ def walk_chunks(
     if not isinstance(length, int):
         size = jax.core.min_dim(length, most)
     elif count <= 1:
-        return step(carry, Chunk(0, length, None))
+        return step(carry, Chunk(length, length))
     else:
         tile = _TILE if most % _TILE == 0 else 1
         size = math.ceil(length / (count * tile)) * tile
 
-    def chunk_at(index: Array) -> Chunk:
-        if isinstance(length, int) and length % size == 0:
-            return Chunk(index * size, size, None)
-        start = jnp.minimum(index * size, length - size)
-        return Chunk(start, size, index * size - start)
+    chunk_at = Chunk(length, size).moved
 
     def blank(part: Array, axis: int | None) -> Array:
         joined = None if axis is None else axis % part.ndim

@@ -25,26 +25,26 @@ from jaxops._heads.plans import DEFAULT_TUNING, EarlyStop, Tuning
 _SUMS_PER_BLOCK = 2**25
 
 
-class Tile(NamedTuple):
+class Block(NamedTuple):
     """A block of classes, and a chunk of packed tokens or else all tokens.
 
     Each may overlap the one before it. An array that broadcasts along an axis is left whole.
     """
 
     grouping: Grouping
-    block: Chunk
+    columns: Chunk
     rows: Chunk | None = None
 
     def classes(self, x: Array, axis: int = -1) -> Array:
         if not x.ndim or (x.shape[axis],) != self.grouping.shape:
             return x
-        return self.grouping.merge(self.block.take(self.grouping.split(x, axis), axis), axis)
+        return self.grouping.merge(self.columns.take(self.grouping.split(x, axis), axis), axis)
 
     def tokens(self, x: Array) -> Array:
         return x if self.rows is None or not x.ndim or x.shape[-2] == 1 else self.rows.take(x, -2)
 
     def without_class_overlap(self, x: Array, axis: int) -> Array:
-        grouped = self.block.zero_overlap(self.grouping.split(x, axis), axis)
+        grouped = self.columns.zero_overlap(self.grouping.split(x, axis), axis)
         return self.grouping.merge(grouped, axis)
 
     def without_token_overlap(self, x: Array) -> Array:
@@ -55,21 +55,21 @@ class Tile(NamedTuple):
         return Head(head.x, kernel, jax.tree.map(self.classes, head.bias))
 
     def add(self, total: Array, part: Array) -> Array:
-        """Adds to the rows of this tile's tokens."""
+        """Adds to the rows of this block's tokens."""
         part = self.tokens(total) + part
         return part if self.rows is None else self.rows.put(total, part, -2)
 
 
-# `(tile, its part of each head) -> (each head's d_logits, sums per token, sums per class)`
-Source = Callable[[Tile, list[Head]], tuple[Sequence[Array], Tree, Tree]]
+# `(block, its part of each head) -> (each head's d_logits, sums per token, sums per class)`
+Source = Callable[[Block, list[Head]], tuple[Sequence[Array], Tree, Tree]]
 
 
 def logits_by_blocks(head: Head, products: Products, options: Options) -> Array:
     """Computes the logits without a whole copy of a kernel that must be converted or gathered."""
     grouping = Grouping.of((head.kernel.shape[products.class_axis],), options.possible_shards)
 
-    def step(_: None, block: Chunk) -> tuple[None, Array]:
-        logits = products.logits(Tile(grouping, block).head(head, products))
+    def step(_: None, columns: Chunk) -> tuple[None, Array]:
+        logits = products.logits(Block(grouping, columns).head(head, products))
         return None, grouping.split(logits, -1)
 
     return grouping.merge(walk_chunks(step, None, grouping.rows, 2048, -1)[1], -1)
@@ -92,8 +92,8 @@ class BlockWalk(NamedTuple):
         grouping = Grouping.of((heads[0].kernel.shape[self.products[0].class_axis],), self.shards)
         axes = [Head(None, each.class_axis, -1) for each in self.products], -1
 
-        def step(totals: Tree, block: Chunk) -> tuple[Tree, Tree]:
-            totals, finished = self._of_block(source, heads, totals, Tile(grouping, block))
+        def step(totals: Tree, columns: Chunk) -> tuple[Tree, Tree]:
+            totals, finished = self._of_block(source, heads, totals, Block(grouping, columns))
             return totals, map_along(grouping.split, axes, finished)
 
         d_xs = [
@@ -106,12 +106,12 @@ class BlockWalk(NamedTuple):
         d_heads = tuple(d._replace(x=d_x) for d, d_x in zip(d_heads, d_xs, strict=True))
         return d_heads, per_token, per_class
 
-    def _of_block(self, source: Source, heads: Sequence[Head], totals: Tree, tile: Tile) -> Tree:
+    def _of_block(self, source: Source, heads: Sequence[Head], totals: Tree, block: Block) -> Tree:
         """Adds to the `totals` of the tokens, and finishes what belongs to the block's classes."""
-        parts = list(map(tile.head, heads, self.products))
+        parts = list(map(block.head, heads, self.products))
 
         def step(totals: Tree, rows: Chunk | None) -> tuple[Tree, Tree]:
-            here = tile._replace(rows=rows)
+            here = block._replace(rows=rows)
             its = [part._replace(x=here.tokens(part.x)) for part in parts]
             d_logits, per_token, per_class = source(here, its)
             pull = functools.partial(_head_vjp, here)
@@ -129,12 +129,12 @@ class BlockWalk(NamedTuple):
 
 
 def _head_vjp(
-    tile: Tile, d_logits: Array, head: Head, products: Products, wants: Head, dtype: np.dtype
+    block: Block, d_logits: Array, head: Head, products: Products, wants: Head, dtype: np.dtype
 ) -> Head:
     d_x = d_kernel = None
     if wants.x:
-        d_x = products.d_x(d_logits, tile.without_class_overlap(head.kernel, products.class_axis))
-    if wants.kernel and tile.rows is None:
+        d_x = products.d_x(d_logits, block.without_class_overlap(head.kernel, products.class_axis))
+    if wants.kernel and block.rows is None:
         d_kernel = products.d_kernel(head.x, d_logits, dtype)
     elif wants.kernel:
         d_kernel = products.d_kernel_of_groups(head.x, d_logits)
@@ -182,8 +182,8 @@ def backward_from_stored(
     if options.devices not in (None, 1):  # The kernel's gradient can take a gathered one's place.
         d_x, body = in_order(d_x, body)
 
-    def source(tile: Tile, _: object) -> tuple[list[Array], None, None]:
-        return [tile.without_token_overlap(tile.classes(tile.tokens(body)))], None, None
+    def source(block: Block, _: object) -> tuple[list[Array], None, None]:
+        return [block.without_token_overlap(block.classes(block.tokens(body)))], None, None
 
     if wants.kernel and stop:  # By blocks, so that the sum over the chunks is small.
         size = max(_SUMS_PER_BLOCK // (hidden or 1) // 128 * 128, 128)
@@ -219,18 +219,18 @@ def backward_recomputing(
     live = [i for i, flag in enumerate(wanted_broadcast) if flag]
     zeros = {i: jnp.zeros_like(leaves[i]) for i in live if is_per_token(leaves[i])}
 
-    def source(tile: Tile, parts: list[Head]) -> tuple[list[Array], Tree, Tree]:
+    def source(block: Block, parts: list[Head]) -> tuple[list[Array], Tree, Tree]:
         raws = options.joined(list(map(Products.logits, products, parts)))
-        taken = [tile.classes(tile.tokens(leaf)) for leaf in leaves]
+        taken = [block.classes(block.tokens(leaf)) for leaf in leaves]
         for i in live:  # Each class gets a copy, so that none counts twice.
             each = jnp.broadcast_to(taken[i], (*taken[i].shape[:-1], raws[0].shape[-1]))
             taken[i] = with_rank(each, len(shape))
         per_token, its_residuals, d = jax.tree.map(
-            tile.tokens, (inputs.per_token, residuals, cotangents)
+            block.tokens, (inputs.per_token, residuals, cotangents)
         )
         here = LossInputs(*per_token, *tree.unflatten(taken))
         logits = objective.read(raws, here, options.classes)
-        d = jax.tree.map(tile.without_token_overlap, d)
+        d = jax.tree.map(block.without_token_overlap, d)
         d_raws, d_inputs = objective.vjp_to_logits(logits, here, its_residuals, *d)
         found = per_leaf(d_inputs.broadcast, here.broadcast)
         sums = {
@@ -238,7 +238,7 @@ def backward_recomputing(
             for i in live
         }
         per_token = {
-            i: summed_like(tile.without_class_overlap(sums.pop(i), -1), zeros[i]) for i in zeros
+            i: summed_like(block.without_class_overlap(sums.pop(i), -1), zeros[i]) for i in zeros
         }
         return [d_raws[options.output_of(i)] for i in range(len(parts))], per_token, sums
 

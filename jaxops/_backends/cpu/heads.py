@@ -15,7 +15,7 @@ from jaxops._base.checks import is_floating
 from jaxops._base.chunks import Chunk, put_part, take_part, walk_chunks
 from jaxops._base.opaque import Dims, batched_by
 from jaxops._base.sharding import likely_devices
-from jaxops._base.types import Axes, Function
+from jaxops._base.types import Axes, Function, Shape
 from jaxops._heads.engine import use_tuning
 from jaxops._heads.linear import add_outer_products, product
 from jaxops._heads.plans import Plan, Tuning
@@ -79,14 +79,15 @@ def _add_outer_products(total: Array, x: Array, d_logits: Array, **options: Any)
     return walk_chunks(step, grouped, d_logits.shape[-1], width)[0].reshape(total.shape)
 
 
-def _on_bits(reference: Function, *arrays: Array, **options: int) -> Array:
+def _on_bits(reference: Function, *arguments: Any, **options: Shape) -> Array:
     """Slices integers, since to slice a narrow float XLA would convert the whole array."""
-    *data, start = arrays
+    *data, starts = arguments
     dtype = data[0].dtype
     if not is_floating(dtype) or dtype.itemsize >= 4:
-        return reference(*arrays, **options)
-    data, start = lax.optimization_barrier((data, start))  # Or the bits are copied before the loop.
-    return lax.bitcast_convert_type(reference(*map(bits_of, data), start, **options), dtype)
+        return reference(*arguments, **options)
+    # Without the barrier, the bits are copied before the loop.
+    data, starts = lax.optimization_barrier((data, starts))
+    return lax.bitcast_convert_type(reference(*map(bits_of, data), starts, **options), dtype)
 
 
 for _slicing in (take_part, put_part):
