@@ -13,13 +13,17 @@ from jax.extend.core import JaxprEqn
 
 from jaxops._advice.activations import ELEMENTWISE, PASS_KEEP, elementwise_call, elementwise_note
 from jaxops._advice.graph import Node, flattened
-from jaxops._attention.attend import attend
+from jaxops._attention.attend import attend, describe_attention
 from jaxops._base.settings import likely_platform, only_looking
 from jaxops._base.trees import replace
 from jaxops._base.types import Function, Shape
-from jaxops._heads.engine import fused_head, outlook
+from jaxops._heads.engine import describe_head, fused_head
 
 _BETWEEN_EXP_AND_SUM = ("convert_element_type", "select_n", "reshape")
+_OURS: dict[object, tuple[str, Function]] = {
+    attend: ("dot_product_attention", describe_attention),
+    fused_head: ("linear_cross_entropy", describe_head),
+}
 _NOTES = {
     "dot_product_attention": "Write jaxops.dot_product_attention (docs/porting.md#attention): {}.",
     "linear_cross_entropy": "Write jaxops.linear_cross_entropy for the last layer and the loss "
@@ -58,8 +62,8 @@ class Advice(tuple[Place, ...]):
 
 def _whole_call(step: JaxprEqn) -> tuple[str, bool] | None:
     """Returns the operator that this equation is as a whole, and whether it is ours."""
-    if (function := getattr(step.params.get("call"), "function", None)) in (attend, fused_head):
-        return "dot_product_attention" if function is attend else "linear_cross_entropy", True
+    if (function := getattr(step.params.get("call"), "function", None)) in _OURS:
+        return _OURS[function][0], True
     return elementwise_call(step)
 
 
@@ -107,18 +111,11 @@ def _attention_note(dtype: np.dtype) -> str:
     return "it saves memory on long sequences, but gains speed only in half precision on a GPU"
 
 
-def _in_use(node: Node, operator: str) -> tuple[Shape, int, str]:
-    """Returns the shape and the item size of what stock would make, and the note."""
-    step = node.path[0]
+def _described(step: JaxprEqn) -> tuple[Shape, str]:
+    """Asks our attention or head for the shape of the array that stock would make, and a note."""
     call = step.params["call"]
-    arguments, options = call.tree.unflatten(atom.aval for atom in step.invars), dict(call.options)
-    if operator == "linear_cross_entropy":
-        (heads, given, skippable), its = arguments, options["options"]
-        return its.logits_shape(heads), 4, outlook(heads, given, skippable, its)
-    *batch, key_heads, group, queries, keys = arguments[0].inputs.scores_shape
-    obstacle = options["method"].obstacle
-    way = f"our tiles, because {obstacle}" if obstacle else "cuDNN, if it passes its check"
-    return (*batch, key_heads * group, queries, keys), 4, f"It takes {way}."
+    arguments = call.tree.unflatten(atom.aval for atom in step.invars)
+    return _OURS[call.function][1](*arguments, **dict(call.options))
 
 
 def _places(nodes: list[Node]) -> Iterator[Place]:
@@ -135,8 +132,10 @@ def _places(nodes: list[Node]) -> Iterator[Place]:
         if operator in ELEMENTWISE:
             item = 1 if operator == "dropout" else item
             note = elementwise_note(node, operator, in_use) or ""
+        elif in_use and whole:
+            (shape, note), item = _described(node.path[0]), 4
         elif in_use:
-            shape, item, note = _in_use(node, operator) if whole else (shape, item, "In use.")
+            note = "In use."
         elif operator == "dot_product_attention" and found:
             note = note.format(_attention_note(found[1].inputs[0].aval.dtype))
         if note:

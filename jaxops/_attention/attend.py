@@ -28,7 +28,7 @@ from jaxops._base.compiling import logger
 from jaxops._base.opaque import Call, Dims, Dispatched, batched_by
 from jaxops._base.sharding import likely_devices
 from jaxops._base.trees import all_present
-from jaxops._base.types import Function, Tree
+from jaxops._base.types import Function, Shape, Tree
 
 
 def _mapped_size(x: Array, dim: int | None) -> int | None:
@@ -197,3 +197,12 @@ def attend(operands: Operands, *, method: Method) -> tuple[Array, Array]:
         return (Operands(found, None, None),)  # type: ignore[arg-type]
 
     return apply_rule(forward, backward, operands)
+
+
+def describe_attention(operands: Operands, *, method: Method) -> tuple[Shape, str]:
+    """Returns the scores' shape for a call of `attend`, and which implementation it takes."""
+    *batch, key_heads, group, queries, keys = operands.inputs.scores_shape
+    way = (
+        "cuDNN, if it passes its check" if method.cudnn else f"our tiles, because {method.obstacle}"
+    )
+    return (*batch, key_heads * group, queries, keys), f"It takes {way}."

@@ -14,13 +14,13 @@ from jaxops._base.opaque import Platform, batched_by, in_order
 from jaxops._base.settings import is_plain
 from jaxops._base.sharding import unsharded_along, vary_together, varying_axes, visible_devices
 from jaxops._base.trees import any_leaf, flatten
-from jaxops._base.types import Tree
+from jaxops._base.types import Shape, Tree
 from jaxops._heads.backward import backward_from_stored, backward_recomputing
 from jaxops._heads.forward import head_forward
 from jaxops._heads.linear import Head, Products
 from jaxops._heads.objective import LossInputs, Objective, Operands
 from jaxops._heads.options import Options
-from jaxops._heads.packing import Packing, packing_pays, repeat_first_row
+from jaxops._heads.packing import Packing, repeat_first_row, skips_tokens
 from jaxops._heads.plans import TUNINGS, Plan, Tuning, choose_plan, likely_tuning, padding_for
 
 
@@ -62,18 +62,25 @@ def fused(
     return lax.psum(jax.tree.map(lambda r: jnp.where(first, r, 0), results), axis_name)
 
 
-def outlook(
-    heads: tuple[Head, ...], inputs: LossInputs, skippable: Array | None, options: Options
-) -> str:
-    """Says how the arguments of `fused_head` would get the gradients of `x` and the kernel."""
-    skips = skippable is not None and packing_pays(options, heads, inputs)
+def describe_head(
+    heads: tuple[Head, ...],
+    inputs: LossInputs,
+    skippable: Array | None,
+    *,
+    options: Options,
+    **_: object,
+) -> tuple[Shape, str]:
+    """Returns the logits' shape for a call of `fused_head`, and how it would find its gradient."""
+    skips = skips_tokens(skippable, heads, inputs, options)
     wanted = [Head(i == 0, i == 0, False) for i in range(len(heads))]
     plan, reason = choose_plan(options, heads, wanted, LossInputs(), skips)
     way = f"Its gradient takes the plan {plan!r}, because {reason}"
     if skippable is None:
-        return f"{way}; with `ignore_index` or a boolean mask it could skip tokens."
-    skipping = "skips the" if skips else "is too small or too split to skip"
-    return f"{way}, and it {skipping} ignored tokens."
+        ending = "; with `ignore_index` or a boolean mask it could skip tokens."
+    else:
+        skipping = "skips the" if skips else "is too small or too split to skip"
+        ending = f", and it {skipping} ignored tokens."
+    return options.logits_shape(heads), way + ending
 
 
 def _prepared(head: Head, products: Products, options: Options) -> Head:

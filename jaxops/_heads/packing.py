@@ -25,8 +25,12 @@ from jaxops._heads.objective import LossInputs, Operands, is_per_token
 from jaxops._heads.options import Options
 
 
-def packing_pays(options: Options, heads: Sequence[Head], inputs: LossInputs) -> bool:
-    """Whether packing is possible, and saves more than it costs."""
+def skips_tokens(
+    skippable: Array | None, heads: Sequence[Head], inputs: LossInputs, options: Options
+) -> bool:
+    """Tells whether packing is possible, and saves more than it costs."""
+    if skippable is None:
+        return False
     *leading, classes = options.logits_shape(heads)
     tokens, hidden = math.prod(leading), heads[0].x.shape[-1]
     if not isinstance(tokens * hidden * classes, int) or options.classes.axis_name is not None:
@@ -86,7 +90,7 @@ class Packing(NamedTuple):
     def of(
         cls, skippable: Array | None, heads: Sequence[Head], inputs: LossInputs, options: Options
     ) -> "Packing | None":
-        if skippable is None or not packing_pays(options, heads, inputs):
+        if skippable is None or not skips_tokens(skippable, heads, inputs, options):
             return None
         grouping = _grouping(options, heads[0].x)
         skippable = grouping.split(skippable, -2)[..., 0]
