@@ -180,7 +180,6 @@ class Elementwise:
         self.declaration, self._inputs, self._rounded = declaration, inputs, rounded
         self._name = name or getattr(declaration, "__name__", "elementwise").lstrip("_")
         self._signature = signature_of(declaration)
-        self.__signature__ = self._signature.replace(return_annotation=Array)
         parameters = self._signature.parameters.values()
         self._names, self._defaults = [p.name for p in parameters], [p.default for p in parameters]
         required = max((i + 1 for i, p in enumerate(parameters) if p.default is p.empty), default=0)
@@ -191,6 +190,8 @@ class Elementwise:
         # Our declarations are tested, and their values have the right derivatives of their own.
         self._is_ours = str(self.__module__).startswith("jaxops._")
         self._closes_over_tracer: bool | None = False if self._is_ours else None
+        if self._signature.return_annotation is not self._signature.empty:
+            self.__signature__ = self._signature.replace(return_annotation=Array)
 
         def evaluate(*operands: Array | None) -> Array:
             pairs = zip(operands, self._defaults, strict=True)

@@ -52,4 +52,4 @@ def test_a_float_per_token_gets_its_gradient_or_an_error(run):
     gradient = jax.grad(lambda f: run(ScaledSum("parameters"), f))(FACTORS)
     assert_allclose(gradient, (X @ KERNEL).sum(1))
     with pytest.raises(TypeError, match=r"inputs\.tokens"):
-        jax.grad(lambda f: run(ScaledSum("tokens"), f))(FACTORS)
+        jax.grad(lambda f: run(ScaledSum("labels"), f))(FACTORS)

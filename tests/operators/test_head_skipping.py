@@ -122,12 +122,12 @@ def test_a_bad_first_token_stays_in_its_own_row(bad):
 class LogTotal(Objective):
     """Its gradient divides by what it saves, which is 0 in a row that was never computed."""
 
-    def summarize(self, logits, given):
+    def summarize(self, logits, inputs):
         total = logits[0].classes.sum(jnp.exp(logits[0].values))
         return Summary(jnp.log(total), total)
 
-    def pull(self, logits, given, saved, d_terms, d_statistics):
-        return [d_terms * jnp.exp(logits[0].values) / saved], None
+    def vjp(self, logits, inputs, residuals, d_terms, d_statistics):
+        return [d_terms * jnp.exp(logits[0].values) / residuals], None
 
 
 def test_forward_mode_reads_no_row_that_was_left_out():
