@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from jaxops._advice import names
 from jaxops._advice.activations import ELEMENTWISE, PASS_KEEP, elementwise_call, elementwise_note
 from jaxops._advice.graph import Node, flattened
 from jaxops._attention.attend import attend, describe_attention
@@ -19,7 +20,6 @@ from jaxops._base.trees import replace
 from jaxops._base.types import Function, Shape
 from jaxops._heads.engine import describe_head, fused_head
 
-_BETWEEN_EXP_AND_SUM = ("convert_element_type", "select_n", "reshape")
 _OURS: dict[object, tuple[str, Function]] = {
     attend: ("dot_product_attention", describe_attention),
     fused_head: ("linear_cross_entropy", describe_head),
@@ -78,7 +78,7 @@ def _meets_labels(step: Node, region: list[Node], size: int) -> bool:
 
 def _softmax_at(exp: Node) -> tuple[str, Node] | None:
     """Names the operator around an exponential that is summed, and returns the logits' origin."""
-    near = exp.reaches("users", lambda node: node.name in _BETWEEN_EXP_AND_SUM)
+    near = exp.reaches("users", lambda node: node.name in names.BETWEEN_EXP_AND_SUM)
     if not any(node.name == "reduce_sum" for node in near):
         return None
 

@@ -46,19 +46,13 @@ class Node:
         """Returns the innermost line outside the libraries."""
         files = (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES)
         folders = tuple(os.path.dirname(file) + os.sep for file in files if file)
-        found, python = "unknown", os.path.dirname(os.__file__)
-        for step in self.path:
-            is_shared = False  # A library's function is traced once, for its first caller.
+        python = os.path.dirname(os.__file__)
+        for step in self.path:  # Each traceback ends at the `jit` around its equation.
             for frame in getattr(step.source_info.traceback, "frames", ()):
-                is_shared |= frame.function_name.startswith("trace_to_jaxpr")
                 file = frame.file_name
-                if file.startswith(folders) or os.path.dirname(file) == python:
-                    continue
-                found = f"{file}:{frame.line_num}"
-                if not is_shared:
-                    return found
-                break
-        return found
+                if not file.startswith(folders) and os.path.dirname(file) != python:
+                    return f"{file}:{frame.line_num}"
+        return "unknown"
 
     def reaches(self, direction: str, passes: Callable[["Node"], bool]) -> list["Node"]:
         """Lists the steps met along "inputs" or "users". It goes on from those that it `passes`."""

@@ -51,5 +51,5 @@ def on_whole_logits(objective, factors):
 def test_a_float_per_token_gets_its_gradient_or_an_error(run):
     gradient = jax.grad(lambda f: run(ScaledSum("parameters"), f))(FACTORS)
     assert_allclose(gradient, (X @ KERNEL).sum(1))
-    with pytest.raises(TypeError, match=r"inputs\.tokens"):
+    with pytest.raises(TypeError, match=r"inputs\.labels"):
         jax.grad(lambda f: run(ScaledSum("labels"), f))(FACTORS)

@@ -26,6 +26,7 @@ from tests.operators.cudnn_double import double
 from tests.platforms import VARIANTS, cpu_only, cpu_variants
 
 pytestmark = [cpu_only, pytest.mark.thorough]
+JAXS_ATTENTION = jax.nn.dot_product_attention
 LENGTH = 12
 DROPOUT = {"dropout_rate": 0.3, "broadcast_dropout": True}
 KEY = {"dropout_key": jax.random.key(0)}
@@ -538,3 +539,32 @@ def test_several_hosts_need_the_environments_word(on_double, monkeypatch, recwar
 def test_asking_for_cudnn_names_what_is_in_the_way(obstacle):
     with pytest.raises(ValueError, match=f"`{next(iter(obstacle))}`"):
         jaxops.dot_product_attention(**arrays_of() | obstacle | {"implementation": "cudnn"})
+
+
+def test_jaxs_own_wrapper_keeps_the_residuals_that_we_replace(on_double, monkeypatch):
+    """It only traces, which needs no GPU. With other residuals, tracing would raise."""
+    wrapper = "jax._src.cudnn.fused_attention_stablehlo"
+    monkeypatch.setattr(f"{wrapper}.check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(f"{wrapper}.check_compute_capability", lambda least: float(least) <= 9)
+    monkeypatch.setattr(f"{wrapper}.is_cuda_compute_capability_equal", lambda its: its == "9.0")
+    monkeypatch.setattr(jax.nn, "dot_product_attention", JAXS_ATTENTION)
+    program = str(jax.make_jaxpr(gradients_of(implementation="cudnn"))(arrays_of()))
+    assert "dot_product_attention_fwd" in program
+    assert "dot_product_attention_bwd" in program
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda y, q: y[::-1][::-1], "does not keep"),
+        (lambda y, q: y * jnp.exp(jnp.float32(q)).astype(y.dtype), "other float32 residuals"),
+    ],
+    ids=["a copy of the result", "one more float32 array"],
+)
+def test_a_wrapper_with_other_residuals_is_refused(change, words, on_double, monkeypatch):
+    def kernel(query, *arrays, **options):
+        return change(double(query, *arrays, **options), query)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
+    with pytest.raises(ValueError, match=words):
+        jax.jit(gradients_of(implementation="cudnn")).lower(arrays_of())

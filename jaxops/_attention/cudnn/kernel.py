@@ -162,10 +162,21 @@ def _linearized(call: CudnnCall, inputs: KernelInputs, count: int) -> tuple[Arra
         lambda *first: _attend(call, KernelInputs(*first, *inputs[count:])), *inputs[:count]
     )
     # JAX returns the logsumexp only in half precision, but its pullback holds it in float32.
-    (logsumexp,) = (leaf for leaf in jax.tree.leaves(pull) if leaf.dtype == np.float32)
-    if logsumexp.shape != (result.shape[0], result.shape[2], result.shape[1]):
-        raise NotImplementedError(f"cuDNN saves a float32 array of shape {logsumexp.shape}.")
-    return result, logsumexp, pull
+    wide = [leaf for leaf in jax.tree.leaves(pull) if leaf.dtype == np.float32]
+    batch, queries, heads, _ = result.shape
+    if [leaf.shape for leaf in wide] != [(batch, heads, queries)]:
+        raise NotImplementedError(f"This JAX keeps other float32 residuals for cuDNN: {wide}.")
+    return result, wide[0], pull
+
+
+def _with_residuals(pull: Tree, replacements: Sequence[tuple[Array, Array]]) -> Tree:
+    """Returns the pullback with some residuals replaced, each given as `(old, new)`."""
+    leaves, tree = jax.tree.flatten(pull)
+    for old, new in replacements:
+        if not any(leaf is old for leaf in leaves):
+            raise NotImplementedError(f"This JAX does not keep {old} as a residual for cuDNN.")
+        leaves = [new.reshape(old.shape) if leaf is old else leaf for leaf in leaves]
+    return jax.tree.unflatten(tree, leaves)
 
 
 def _split(
@@ -206,10 +217,7 @@ def backward(
         def pulled(g: Array, count: int) -> list[Array]:
             # The pullback is built around the saved arrays, so that no forward kernel runs again.
             again, its_logsumexp, pull = _linearized(call, inputs, count)
-            residuals: Any = {id(again): result, id(its_logsumexp): logsumexp}
-            pull = jax.tree.map(
-                lambda leaf: residuals.get(id(leaf), leaf).reshape(leaf.shape), pull
-            )
+            pull = _with_residuals(pull, [(again, result), (its_logsumexp, logsumexp)])
             return list(pull(g.reshape(again.shape)))
 
         def with_shrunk(d_key: Array) -> Array:
