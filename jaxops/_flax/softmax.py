@@ -17,36 +17,18 @@ from jaxops._base.arrays import (
     cast,
     keep_weak,
     only_where,
-    row_peak,
-    row_sum,
     with_rank,
     working_dtype,
 )
 from jaxops._base.compiling import always_jit, operator_scope
-from jaxops._base.opaque import with_slope
 from jaxops._base.settings import is_plain
 from jaxops._base.types import Axes, Function, Input
-
-
-def _bound(z: Array) -> float:
-    """Returns a finite number above half of any other, to stand for half of infinity."""
-    return 0.75 * float(jnp.finfo(z.dtype).max)
-
-
-def _halved(z: Array) -> Array:
-    return jnp.minimum(0.5 * z, _bound(z))
-
-
-@with_slope(lambda z, _: jnp.ones_like(z))
-def _centred(z: Array, half_peak: Array) -> Array:
-    return jnp.minimum(2 * (_halved(z) - half_peak), 0)
+from jaxops._math.denominators import fusible_softmax
 
 
 def _formula(x: Array, where: Array | None, axes: Axes) -> Array:
     z = only_where(cast(x, working_dtype(x.dtype)), where, -jnp.inf)
-    e = jnp.exp(_centred(z, jnp.maximum(row_peak(_halved(z), axes), -_bound(z))))
-    total = row_sum(e, axes)
-    return cast(only_where(e / jnp.where(total == 0, 1, total), where, 0), x.dtype)
+    return cast(only_where(fusible_softmax(z, axes), where, 0), x.dtype)
 
 
 @always_jit("axes")

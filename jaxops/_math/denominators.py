@@ -219,3 +219,36 @@ def softmax_vjp(p: Array, cotangent: Array, *, axes: Axes) -> Array:
     minor = _up_to_half(p)
     from_others = cotangent * row_sum(minor, axes) - row_sum(minor * cotangent, axes)
     return p * jnp.where(p > 0.6, from_others, cotangent - row_sum(p * cotangent, axes))
+
+
+def _bound(z: Array) -> float:
+    """Returns a finite number above half of any other, to stand for half of infinity."""
+    return 0.75 * float(jnp.finfo(z.dtype).max)
+
+
+def _halved(z: Array) -> Array:
+    return jnp.minimum(0.5 * z, _bound(z))
+
+
+@with_slope(lambda z, _: jnp.ones_like(z))
+def _less_peak(z: Array, half_peak: Array) -> Array:
+    return jnp.minimum(2 * (_halved(z) - half_peak), 0)
+
+
+def fusible_centred(z: Array, axes: Axes) -> Array:
+    """Returns `z` less its row's largest entry, with the limits at the infinities."""
+    return _less_peak(z, jnp.maximum(row_peak(_halved(z), axes), -_bound(z)))
+
+
+def fusible_total(e: Array, axes: Axes) -> Array:
+    """Keeps a masked row's sum above 0. Any other row's is at least 1, and does not change."""
+    return row_sum(e, axes) + float(jnp.finfo(e.dtype).eps) / 4
+
+
+def fusible_softmax(z: Array, axes: Axes) -> Array:
+    """Computes the textbook softmax, in steps that a GPU fuses with what surrounds them.
+
+    Unlike the forms above, its own derivative cancels where a probability is near 1.
+    """
+    e = jnp.exp(fusible_centred(z, axes))
+    return e / fusible_total(e, axes)

@@ -18,11 +18,8 @@ from jaxops._activations.softmax import (
     softmax_forward,
 )
 from jaxops._base.arrays import (
-    at_least,
-    at_most,
     cast,
     only_where,
-    row_peak,
     row_sum,
 )
 from jaxops._base.types import Axes
@@ -31,6 +28,9 @@ from jaxops._math.denominators import (
     SplitDenominator,
     existing_logits,
     exponentials,
+    fusible_centred,
+    fusible_softmax,
+    fusible_total,
     softmax_value,
 )
 
@@ -43,27 +43,11 @@ def _is_short(x: Array, axes: Axes) -> bool:
     return axes == (x.ndim - 1,) and isinstance(x.shape[-1], int) and x.shape[-1] <= _LONGEST_ROW
 
 
-def _centred(x: Array, where: Array | None) -> Array:
-    z = existing_logits(x, where)
-    info = jnp.finfo(z.dtype)
-    quarter = at_least(at_most(z * 0.25, info.max), info.min)  # It leaves room for infinities.
-    return jnp.where(z == -jnp.inf, z, at_most(4 * (quarter - row_peak(quarter, _LAST)), 0))
-
-
-def _total(e: Array) -> Array:
-    return row_sum(e, _LAST) + 1e-30  # A masked row's sum is 0, and any other's at least 1.
-
-
-def _probabilities(x: Array, where: Array | None) -> Array:
-    e = jnp.exp(_centred(x, where))
-    return e * (1 / _total(e))
-
-
 @softmax_value.variant("gpu")
 def _softmax_value(x: Array, where: Array | None, *, axes: Axes) -> Array:
     if not _is_short(x, axes):
         return softmax_value.reference(x, where, axes=axes)
-    return cast(only_where(_probabilities(x, where), where, 0), x.dtype)
+    return cast(only_where(fusible_softmax(existing_logits(x, where), _LAST), where, 0), x.dtype)
 
 
 @softmax_forward.variant("gpu")
@@ -79,7 +63,7 @@ def _softmax_backward(
     if not _is_short(kept, axes):
         return softmax_backward.reference(kept, where, statistics, cotangent, axes=axes)
     p = lax.optimization_barrier(kept)
-    p = p if keeps_result(p) else _probabilities(p, where)
+    p = p if keeps_result(p) else fusible_softmax(existing_logits(p, where), _LAST)
     g = jnp.where(p == 0, 0, cast(cotangent, p.dtype))
     once = g - row_sum(p * g, _LAST)  # Near p = 1 this leaves a rounding error.
     return only_where(p * (once - row_sum(p * once, _LAST)), where, 0)
@@ -92,8 +76,8 @@ def _log_softmax_forward(
     y, statistics = log_softmax_forward.reference(x, where, axes=axes)
     if not _is_short(x, axes):
         return y, statistics
-    centred = _centred(x, where)
-    y = centred - jnp.log(_total(jnp.exp(centred)))
+    centred = fusible_centred(existing_logits(x, where), _LAST)
+    y = centred - jnp.log(fusible_total(jnp.exp(centred), _LAST))
     minor = jnp.where(y < math.log(_MINOR), jnp.exp(y), 0)
     y = jnp.where(y > math.log(_MAJOR), minor + jnp.log1p(-row_sum(minor, _LAST)), y)
     return cast(only_where(y, where, -jnp.inf), x.dtype), statistics
@@ -105,7 +89,7 @@ def _log_softmax_backward(
 ) -> Array:
     if not _is_short(x, axes):
         return log_softmax_backward.reference(x, where, statistics, cotangent, axes=axes)
-    p = _probabilities(lax.optimization_barrier(x), where)
+    p = fusible_softmax(existing_logits(lax.optimization_barrier(x), where), _LAST)
     g = only_where(cast(cotangent, p.dtype), where, 0)
     minor = jnp.where(p < _MINOR, p, 0)
     complement = jnp.where(p > _MAJOR, minor + row_sum(minor, _LAST), 1 - p)
