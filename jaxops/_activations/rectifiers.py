@@ -33,7 +33,7 @@ _TELLS_THE_SIDE = POSITIVE._replace(description='finite and above 0 for keep="ou
 
 @elementwise(alpha=FINITE)
 def _leaky_relu(x: Array, alpha: Parameter = DEFAULT_SLOPE) -> Declared:
-    """Declares the value and the partials. A constant `alpha` lets the rule keep only `x < 0`."""
+    """Returns the value and the partials. With a constant `alpha`, the residual is only `x < 0`."""
     left = below_zero(x)
     value = jnp.where(left, zero_absorbs_inf(alpha, x), x)
     slope = Step(left, inside=alpha, outside=1)

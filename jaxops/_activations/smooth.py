@@ -32,7 +32,7 @@ from jaxops._math.special import (
 
 @elementwise(beta=NONZERO, threshold=NUMBER)
 def _softplus(x: Array, beta: Parameter = 1.0, threshold: Parameter = 20.0) -> Declared:
-    """Declares the value and the partials. The backward rule multiplies by those, and keeps `x`."""
+    """Returns the value and the partial derivatives, from which `elementwise` builds the VJP."""
     z = beta * x
     e = exp_minus_abs(z)
     log_term = log1p_unit_interval(e)

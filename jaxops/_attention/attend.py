@@ -1,4 +1,4 @@
-"""Attention's gradient rule, and its two passes as steps that a platform can replace."""
+"""Attention's VJP, and its two passes as functions that a platform can replace."""
 
 import functools
 from collections.abc import Sequence
@@ -91,7 +91,7 @@ class AttentionPass(Dispatched):
         return self.on_cudnn if method.cudnn else None
 
     def batch(self, call: Call, leaves: Sequence[Array], dims: Dims) -> Tree:
-        """Makes the mapped axis a batch axis, so that all sequences share one walk."""
+        """Makes the mapped axis a batch axis, so that all sequences share one loop."""
         size = jax.tree.leaves(list(map(_mapped_size, leaves, dims)))[0]
         rank = leaves[0].ndim + (dims[0] is None)
         lifted = (mapped_axis_first(x, dim, rank) for x, dim in zip(leaves, dims, strict=True))

@@ -1,7 +1,7 @@
-"""Attention's arguments in one form, in which all but three broadcast to the scores.
+"""Attention's arguments in one layout. All but query, key and value broadcast to the scores.
 
 The scores have shape `[..., K, G, T, S]`: `K` key heads, each read by `G` query heads, `T` queries
-and `S` keys. The axes before the last two are the lanes.
+and `S` keys. We call the batch and head axes *lanes*, since each is computed independently.
 """
 
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class AttentionInputs(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """What decides whether a query sees a key. None allows everything."""
+    """The masking rules, which decide whether a query sees a key. None allows everything."""
 
     first: Array | None = None  # The first key that each query may see.
     last: Array | None = None
@@ -104,7 +104,7 @@ class CudnnCall(NamedTuple):
 
 
 class Method(NamedTuple):
-    """How to compute. The products take their operands in `dtype`."""
+    """Which implementation runs, and in what precision. The products' operands have `dtype`."""
 
     dtype: np.dtype
     precision: PrecisionLike = None
@@ -113,7 +113,7 @@ class Method(NamedTuple):
 
 
 class Attended(NamedTuple):
-    """The unrounded result, and the `Denominator` of each query's softmax: `exp(peak) * total`.
+    """The unrounded result, and the denominator of each query's softmax: `exp(peak) * total`.
 
     A sum of 0 means that the query sees nothing. Were the two numbers one logarithm, a large peak
     would round the total away.

@@ -4,8 +4,8 @@ With `p` the softmax of a query's scores `z`, `g` its result's cotangent and `y`
 
     y = sum(p * value)        dz = p * (g . value - g . y)        d_value = p * g
 
-The forward pass keeps a running peak, and rescales its sums whenever that rises. The backward pass
-makes the scores again. Dropout multiplies `p` in `y` and `d_value`, and so `g . value` in `dz`.
+The forward pass keeps a running maximum, and rescales its sums when that rises. The backward pass
+recomputes the scores. Dropout multiplies `p` in `y` and `d_value`, and so `g . value` in `dz`.
 """
 
 import functools
@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._attention.operands import Attended, AttentionInputs, Method, Operands
-from jaxops._attention.tiles import KEY_COLUMNS, KEYS, QUERIES, SCORES, AxisOrder, Tile, Walk
+from jaxops._attention.tiles import KEY_COLUMNS, KEYS, QUERIES, SCORES, AxisOrder, Tile, TileLoop
 from jaxops._base.arrays import (
     at_least,
     cast,
@@ -43,7 +43,7 @@ class _Scores:
         self,
         operands: Operands,
         method: Method,
-        walk: Walk,
+        loop: TileLoop,
         tile: Tile,
         query: Array,
         clears_key: bool,
@@ -54,8 +54,8 @@ class _Scores:
         self._tile, self._exists, self._keys = tile, rules.key_exists, tile.positions(-1)
         # To scale the queries is cheaper, but in half precision it would round them.
         is_wide = method.dtype == self._wide
-        self._in_columns = walk.key_layout == KEY_COLUMNS
-        key = self.take(walk.keys_and_values[0], walk.key_layout, clears_key)
+        self._in_columns = loop.key_layout == KEY_COLUMNS
+        key = self.take(loop.keys_and_values[0], loop.key_layout, clears_key)
         z = self.dot_keys(query * scale if is_wide else query, key)
         z, self._softcap = z if is_wide else z * scale, softcap
         if softcap is not None:
@@ -74,11 +74,11 @@ class _Scores:
         return only_where(self._tile.take(x, layout), exists, 0)[..., 0, :, :]
 
     def dot_keys(self, rows: Array, keys: Array) -> Array:
-        """Multiplies each query's row with each of the keys or values, in the walk's layout."""
+        """Multiplies each query's row with each of the keys or values, in the loop's layout."""
         return self.product("gth,hs->gts" if self._in_columns else "gth,sh->gts", rows, keys)
 
     def sum_per_key(self, columns: Array, weights: Array) -> Array:
-        """Returns each key's weighted sum of the queries' columns, in the walk's layout."""
+        """Returns each key's weighted sum of the queries' columns, in the loop's layout."""
         sums = computed_once(self.product("hgt,gts->hs", columns, weights))[..., None, :, :]
         return sums if self._in_columns else sums.mT
 
@@ -170,7 +170,7 @@ def _split_scale(scale: Array) -> tuple[Array, Array | None]:
 
 def forward(operands: Operands, method: Method, sizes: Shape) -> Attended:
     """Attends in tiles of `sizes`."""
-    inputs, walk = operands.inputs, Walk(operands, sizes)
+    inputs, loop = operands.inputs, TileLoop(operands, sizes)
     width = inputs.value.shape[-1]
 
     def attend_row(wholes: Attended, row: Tile) -> Attended:
@@ -178,7 +178,7 @@ def forward(operands: Operands, method: Method, sizes: Shape) -> Attended:
 
         def absorb(carry: tuple[Attended | None, Array], tile: Tile) -> tuple[Attended, Array]:
             sums, sees = carry
-            scores = _Scores(operands, method, walk, tile, query, clears_key=False)
+            scores = _Scores(operands, method, loop, tile, query, clears_key=False)
             peak = row_peak(scores.z, (-1,))
             peak = peak if sums is None else jnp.maximum(sums.peak, peak)
             e = scores.exponentials(finite(peak))
@@ -189,7 +189,7 @@ def forward(operands: Operands, method: Method, sizes: Shape) -> Attended:
         nothing = _zeros(inputs, (*sizes[:-1], 1))
         sums = Attended(_zeros(inputs, (*sizes[:-1], width)), nothing - jnp.inf, nothing)
         start = None if row.counts[-1] == 1 else sums
-        found, sees = walk.tiles(row, absorb, (start, nothing != 0))
+        found, sees = loop.tiles(row, absorb, (start, nothing != 0))
         assert found is not None
         # A query that sees a key and has no finite peak has overflowed. The loss must show that.
         validity = nan_unless(jnp.isfinite(found.peak) | ~sees, nothing.dtype)
@@ -207,7 +207,7 @@ def forward(operands: Operands, method: Method, sizes: Shape) -> Attended:
         )
 
     per_query = _zeros(inputs, (*inputs.scores_shape[:-1], 1))
-    return walk.rows(
+    return loop.rows(
         attend_row,
         Attended(_zeros(inputs, (*inputs.query.shape[:-1], width)), per_query, per_query),
     )
@@ -222,7 +222,7 @@ def backward(
     sizes: Shape,
 ) -> AttentionInputs:
     """Returns the `wanted` gradients, from the cotangents of the result and of the logsumexp."""
-    inputs, walk, wide = operands.inputs, Walk(operands, sizes), operands.inputs.scale.dtype
+    inputs, loop, wide = operands.inputs, TileLoop(operands, sizes), operands.inputs.scale.dtype
 
     def row_vjp(sums: AttentionInputs, row: Tile) -> AttentionInputs:
         query, scale = _queries(operands, row), row.take(inputs.scale)
@@ -246,9 +246,9 @@ def backward(
             carry: tuple[AttentionInputs, Array], tile: Tile
         ) -> tuple[AttentionInputs, Array]:
             sums, d_scaled = carry
-            scores = _Scores(operands, method, walk, tile, query, clears_key=True)
+            scores = _Scores(operands, method, loop, tile, query, clears_key=True)
             p = computed_once(scores.exponentials(peak) * late)
-            value = scores.take(walk.keys_and_values[1], walk.key_layout)
+            value = scores.take(loop.keys_and_values[1], loop.key_layout)
             d_value = scores.sum_per_key(g_t, scores.dropped(p))
             if wanted.value and tile.sizes == tile.shape:  # Then `p` can make room for `d_z`.
                 d_value, value = in_order(d_value, value)
@@ -258,19 +258,19 @@ def backward(
             d_key = scores.sum_per_key(query_t, d_narrow if share is None else d_narrow * share)
             parts = AttentionInputs(None, d_key * factor * of_group, d_value, None, d_softcap, d_z)
             d_scaled += factor * scores.product("gts,sh->gth", d_narrow, scores.take(inputs.key))
-            return _added(sums, parts, tile, walk.key_layout), d_scaled
+            return _added(sums, parts, tile, loop.key_layout), d_scaled
 
-        sums, d_scaled = walk.tiles(row, tile_vjp, (sums, _zeros(inputs, query.shape)))
+        sums, d_scaled = loop.tiles(row, tile_vjp, (sums, _zeros(inputs, query.shape)))
         parts = AttentionInputs(d_scaled * scale, None, None, d_scaled * query)
         if inputs.sinks is not None:
             of_sink = _fading(row.take(inputs.sinks), peak) * late
             parts = parts._replace(sinks=-of_sink * level)
-        return _added(sums, parts, row, walk.key_layout)
+        return _added(sums, parts, row, loop.key_layout)
 
-    pairs = zip((inputs.query, *walk.keys_and_values, *inputs[3:]), wanted, strict=True)
+    pairs = zip((inputs.query, *loop.keys_and_values, *inputs[3:]), wanted, strict=True)
     zeros = AttentionInputs(*(_zeros(inputs, x.shape) if flag else None for x, flag in pairs))
-    sums = walk.rows(row_vjp, zeros)
-    if walk.key_layout == KEY_COLUMNS:
+    sums = loop.rows(row_vjp, zeros)
+    if loop.key_layout == KEY_COLUMNS:
         d_key, d_value = jax.tree.map(lambda x: jnp.moveaxis(x, -1, -4), sums[1:3])
         return sums._replace(key=d_key, value=d_value)
     return sums

@@ -1,4 +1,4 @@
-"""Runs attention in the place of stock code, whose results it keeps."""
+"""Runs our attention in the place of that of `jax.nn` or Flax, with the same results."""
 
 import math
 from typing import Any
@@ -39,7 +39,7 @@ def attention_or_none(*arrays: Any, **keywords: Any) -> tuple[Array, Array] | No
 
 
 def _stock_beats_our_tiles(arguments: Arguments) -> bool:
-    """On an accelerator it does, as long as its scores fit, since it makes them only once."""
+    """Tells whether JAX's own attention is faster: on an accelerator, while its scores fit."""
     query, key = arguments.query, arguments.key
     size = math.prod(query.shape[:-1]) * key.shape[-3] * query.dtype.itemsize
     if likely_platform() == "cpu" or not isinstance(size, int):

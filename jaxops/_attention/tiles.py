@@ -1,4 +1,4 @@
-"""Cuts the scores into tiles, and walks over those in which something is visible."""
+"""Cuts the scores into tiles, and loops over those in which something is visible."""
 
 import math
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def tile_shape(shape: Shape, devices: int) -> Shape:
         size = math.prod((*lanes, *edges()))
         return isinstance(size, int) and size > 2 * enough
 
-    if devices == 1 and is_too_large():  # To walk along a sharded axis would gather it.
+    if devices == 1 and is_too_large():  # To loop along a sharded axis would gather it.
         room = enough / math.prod(edges())
         for axis, length in reversed(list(enumerate(lanes))):
             divisors = (n for n in range(1, length) if length % n == 0)
@@ -111,7 +111,7 @@ class Tile(NamedTuple):
         return self.put(whole, before + summed_like(part, before), layout)
 
 
-class Walk:
+class TileLoop:
     """Visits the rows of tiles, and in each row the tiles in which a query sees a key."""
 
     def __init__(self, operands: Operands, sizes: Shape) -> None:
@@ -169,7 +169,7 @@ class Walk:
         return lambda number: jnp.min(numbers, where=flags & (numbers > number), initial=count)
 
     def _find_visible(self, rules: Rules, bias: Array | None) -> Array:
-        """Flags the tiles that may hold a visible score, for each lane that is walked apart."""
+        """Flags the tiles that may hold a visible score, for each lane with tiles of its own."""
         shape, sizes, counts = self._first.shape, self._first.sizes, self._counts
         together = [axis for axis, count in enumerate(counts[:-2]) if count == 1]
         starts = np.minimum(np.arange(counts[-1]) * sizes[-1], shape[-1] - sizes[-1])

@@ -29,7 +29,7 @@ def widened(x: Array) -> Array:
 
 
 def slope_only(x: Array) -> Array:
-    """Returns 0, with the derivatives of `x` where that is finite."""
+    """Returns 0, with the derivatives of `x` where that is finite. Add it to pass a gradient."""
     x = jnp.where(jnp.isinf(x), 0, x)
     return x - lax.stop_gradient(x)
 

@@ -23,9 +23,9 @@ from jaxops._base.compiling import is_jit_disabled
 from jaxops._base.linearity import why_not_linear
 from jaxops._base.opaque import (
     Dims,
+    as_one_primitive,
     call_primitive,
-    in_one_step,
-    jvp_where_live,
+    jvp_skipping_zeros,
     mapped_like,
     transposed,
 )
@@ -61,7 +61,7 @@ def apply_rule(forward: Forward, backward: Backward, *operands: Tree) -> Tree:
         return body(*vary_together(leaves))
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Tree, Tree]:
-        given = live_tangents(primals, tangents)
+        given = nonzero_tangents(primals, tangents)
         flags = [tangent is not None for tangent in given]
         wanted = tree.unflatten(flags)
         live = [i for i, flag in enumerate(flags) if flag]
@@ -85,7 +85,7 @@ def apply_rule(forward: Forward, backward: Backward, *operands: Tree) -> Tree:
 
     # It wraps `body`, not the custom_vjp, because `scan` drops this rule on some versions.
     # `checkify` cannot differentiate a custom_jvp in which it finds something to check.
-    both_modes = jax.custom_jvp(functools.partial(in_one_step, f=body))
+    both_modes = jax.custom_jvp(functools.partial(as_one_primitive, f=body))
     both_modes.defjvp(with_current_settings(jvp), symbolic_zeros=True)
     return both_modes(*vary_together(list(map(without_reduced_axes, leaves))))
 
@@ -111,7 +111,7 @@ def _reduce_to(aval: Aval, cotangent: Array) -> Array:
     return cast(cotangent, aval.dtype)
 
 
-def live_tangents(primals: Sequence[Array], tangents: Sequence[Tree]) -> list[Array | None]:
+def nonzero_tangents(primals: Sequence[Array], tangents: Sequence[Tree]) -> list[Array | None]:
     """Returns the tangents that a `custom_jvp` rule was given, with None for the zero ones."""
     return [
         None if isinstance(t, SymbolicZero) or not is_inexact(jax.typeof(x).dtype) else t
@@ -222,7 +222,7 @@ def _evaluate(*args: Array, push: Function, count: int, **_: object) -> list[Arr
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Tree:
-    return jvp_where_live(functools.partial(_evaluate, **params), primals, tangents)
+    return jvp_skipping_zeros(functools.partial(_evaluate, **params), primals, tangents)
 
 
 def _transpose(
@@ -236,7 +236,7 @@ def _transpose(
     if not any(map(_is_live, cotangents)):
         return [None] * len(args)
     if is_trusted and is_jit_disabled():
-        pull = functools.partial(in_one_step, f=pull)
+        pull = functools.partial(as_one_primitive, f=pull)
     pulled = pull(args[:count], tuple(c if _is_live(c) else None for c in cotangents))
     return [None] * count + [
         cotangent if ad.is_undefined_primal(tangent) else None

@@ -1,4 +1,4 @@
-"""Walks an axis in chunks without moving data between devices, however the axis is sharded."""
+"""Loops over an axis in chunks, without moving data between devices, however it is sharded."""
 
 import math
 import operator
@@ -89,7 +89,7 @@ def put_part(whole: Array, part: Array, starts: Mapping[int, Index]) -> Array:
 
 @Dispatched
 def empty_like(x: Array) -> Array:
-    """Returns `x`, or anything else of its type, which then is not sharded."""
+    """Returns an array of the type of `x`, whose contents are unspecified. It is not sharded."""
     return x
 
 
@@ -165,7 +165,7 @@ def map_along(f: Function, axes: Tree, *trees: Tree) -> Tree:
     return jax.tree.map(on_branch, axes, *trees, is_leaf=lambda axis: axis is None)
 
 
-def walk_chunks(
+def scan_chunks(
     step: Callable[[Carry, Chunk], tuple[Carry, Tree]],
     carry: Carry,
     length: int,
@@ -176,7 +176,7 @@ def walk_chunks(
     """Scans over equal chunks of at most `most`. The last overlaps, so nothing is padded.
 
     The parts that `step` returns are joined along `axes`, a tree prefix of them, and summed
-    where it has None. With `needed`, the walk stops once it has covered that many positions, and
+    where it has None. With `needed`, the loop stops once it has covered that many positions, and
     leaves zeros in the rest. It then has no gradient.
     """
     count = (length + most - 1) // most

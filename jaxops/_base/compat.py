@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn, Primitive
 
 
 def lowers_its_own_jaxpr(primitive: Primitive) -> None:
-    """Tells JAX 0.12 that the lowering rule expands high-level steps, such as `searchsorted`."""
+    """Tells JAX that our lowering rule expands any high-level primitive, like `searchsorted`."""
     primitive.is_high = lambda *_, **__: False  # type: ignore[method-assign, unused-ignore]
 
 

@@ -1,4 +1,4 @@
-"""Compiles an operator into one step, and shows it by name in profiles and logs."""
+"""Jits an operator in every context, and shows it by name in profiles and logs."""
 
 import contextlib
 import functools
@@ -29,8 +29,8 @@ def operator_scope(name: str) -> contextlib.AbstractContextManager[None]:
 def always_jit(*static: str) -> Callable[[Callable[..., _Result]], Callable[..., _Result]]:
     """Works like `jax.jit` with these `static` arguments, also under `disable_jit` and `jet`.
 
-    An operator is then one step, like a primitive, and `debug_nans` and `debug_infs` see its
-    results and not the branches that it discards. Under `plain`, it runs in line.
+    `debug_nans` and `debug_infs` then see an operator's results, and not the branches that it
+    discards. Under `jaxops.plain`, the function is called without `jit`.
     """
 
     def decorate(f: Callable[..., _Result]) -> Callable[..., _Result]:

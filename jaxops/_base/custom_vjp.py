@@ -9,7 +9,7 @@ import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops._base.autodiff import Derivative, live_tangents
+from jaxops._base.autodiff import Derivative, nonzero_tangents
 from jaxops._base.checks import is_inexact
 from jaxops._base.settings import is_plain
 from jaxops._base.tangents import Tangents, as_constant, with_tangent
@@ -133,7 +133,7 @@ def _in_both_modes(operator: Function, symbolic_zeros: bool, has_closure: bool) 
         return with_tangent(result, primals, lambda xs, ts, _: tangents_anew(xs, ts))
 
     def jvp(primals: Sequence[Array], given: Sequence[Array | SymbolicZero]) -> tuple[Tree, Tree]:
-        tangents = live_tangents(primals, given)
+        tangents = nonzero_tangents(primals, given)
         floats = [i for i, x in enumerate(primals) if is_inexact(jax.typeof(x).dtype)]
         served = [i for i in floats if tangents[i] is not None or not symbolic_zeros]
         result, derivative = Derivative.of(operator, primals, served, is_trusted=False)

@@ -1,9 +1,9 @@
-"""Builds an elementwise operator from a declaration of its value and partial derivatives.
+"""Builds an elementwise operator from a function for its value and partial derivatives.
 
-A declaration is a function of float32 or float64 arrays that returns `(value, partials)`, one
-partial per argument and None for zero. This module adds the checks, dtypes, broadcasting, `jit`
-and the gradient rule. The backward pass keeps the arguments and evaluates the declaration again;
-the compiler removes whatever a pass does not use.
+We call that the operator's *declaration*. It is a function of float32 or float64 arrays that
+returns `(value, partials)`, one partial per argument and None for zero. This module adds the
+checks, dtypes, broadcasting, `jit` and the VJP. The residuals are the arguments, and the backward
+pass evaluates the declaration again. The compiler removes whatever a pass does not use.
 """
 
 import collections
@@ -22,7 +22,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxops._base.arrays import cast, keep_weak, with_rank, working_dtype
-from jaxops._base.autodiff import apply_rule, live_tangents
+from jaxops._base.autodiff import apply_rule, nonzero_tangents
 from jaxops._base.bits import Bits, packs_bits
 from jaxops._base.checks import (
     ANYTHING,
@@ -49,7 +49,7 @@ from jaxops._base.opaque import (
     Call,
     Dispatched,
     Opaque,
-    jvp_where_live,
+    jvp_skipping_zeros,
     kept_in_memory,
     stays_rounded,
 )
@@ -132,14 +132,14 @@ class _ValueStep(Opaque):
         def with_rule(*leaves: Array) -> list[Array]:
             return jax.tree.leaves(call.apply(_with_declared_partials, *leaves))
 
-        return jvp_where_live(with_rule, primals, tangents)
+        return jvp_skipping_zeros(with_rule, primals, tangents)
 
 
 @_ValueStep
 def _value_and_region(
     *operands: Array, operator: "Elementwise", dtype: np.dtype
 ) -> tuple[Array, Array | None]:
-    """Returns the result, and the region if the slope in the input is a Step."""
+    """Returns the result. If the derivative in the input is a `Step`, it returns its region too."""
     value, (slope, *_), validity = operator.declare(dtype, operands)
     value = jnp.broadcast_to(cast(value, validity.dtype), operator.broadcast_shape(*operands))
     if isinstance(slope, Step):  # The value is a mere selection, and needs no platform's help.
@@ -153,7 +153,7 @@ def _with_declared_partials(*operands: Array, operator: "Elementwise", dtype: np
     def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> Tree:
         results = operator.value_and_region(dtype, primals)
         _, partials, validity = operator.declare(dtype, primals)
-        pairs = zip(partials, live_tangents(primals, tangents), strict=True)
+        pairs = zip(partials, nonzero_tangents(primals, tangents), strict=True)
         terms = [_times(p, t, validity) for p, t in pairs if p is not None and t is not None]
         zeros = jax.tree.map(lambda y: SymbolicZero(jax.typeof(y).to_tangent_aval()), results)
         if not terms:
@@ -252,7 +252,7 @@ class Elementwise:
         ]
 
     def trace(self, *operands: Real) -> Array:
-        """Applies the operator to checked arguments, from within a jitted function."""
+        """Applies the operator to arguments that passed `check`, inside a jitted function."""
         dtype, arrays = self._prepared(operands)
         if not self._is_ours:
             check_is_elementwise(self._name, self.declare(dtype, arrays)[:2], arrays)
@@ -262,7 +262,7 @@ class Elementwise:
         return keep_weak(y, *operands[: self._inputs]) if self._rounded else y
 
     def keeping_output(self, **domains: Domain) -> Callable[[Function], "Elementwise"]:
-        """Declares a twin that keeps its result for the backward pass, and not its input.
+        """Makes a copy of the operator whose residual is its result, and not its input.
 
         Decorate the slope as a function of the result and the parameters. `domains` narrow the
         parameters to where the result determines the slope.

@@ -1,8 +1,9 @@
-"""Makes a function one step, which JAX's transformations treat as a primitive.
+"""Wraps a function in a JAX primitive, so that transformations cannot split it or look inside.
 
-An opaque function takes pytrees of arrays by position and hashable options by keyword, and closes
-over no tracer. `Dispatched` lets a platform replace its lowering, `with_slope` gives it a
-derivative, and `batched_by` a rule for `vmap`.
+Such an opaque function takes pytrees of arrays by position and hashable options by keyword, and
+closes over no tracer. Its own code is its *reference* form, which is right on every platform and
+which JAX differentiates. `Dispatched` lets a platform lower a faster *variant* in its place.
+`with_slope` gives it a derivative, and `batched_by` a batching rule.
 """
 
 import dataclasses
@@ -36,7 +37,7 @@ Platform = Literal["cpu", "gpu", "tpu"]
 Dims = tuple[int | None, ...]  # The axis of each operand that `vmap` maps.
 
 
-def jvp_where_live(f: Function, primals: Sequence[Array], tangents: Sequence[Array]) -> Tree:
+def jvp_skipping_zeros(f: Function, primals: Sequence[Array], tangents: Sequence[Array]) -> Tree:
     """Applies `jax.jvp` in the arguments whose tangents are not symbolic zeros."""
     live = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     return jax.jvp(
@@ -70,7 +71,7 @@ def call_primitive(name: str, evaluate: Callable[..., Sequence[Array]]) -> Primi
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Call:
-    """All that is static about one call. `mapped` has an entry for each `vmap` around it."""
+    """The static parameters of one call of an opaque function. `mapped` has each `vmap`'s axes."""
 
     function: "Opaque"
     tree: PyTreeDef
@@ -133,7 +134,7 @@ class Opaque:
 
     def jvp(self, call: Call, primals: Sequence[Array], tangents: Sequence[Array]) -> Tree:
         """Returns the leaves of the results, and their tangents."""
-        return jvp_where_live(call.reference, primals, tangents)
+        return jvp_skipping_zeros(call.reference, primals, tangents)
 
     def batch(self, call: Call, leaves: Sequence[Array], dims: Dims) -> Tree:
         """Returns the results under `vmap`, mapped along axis 0."""
@@ -141,8 +142,8 @@ class Opaque:
 
 
 @Opaque
-def in_one_step(*arguments: Tree, f: Function, **options: object) -> Tree:
-    """Calls `f` as one step.
+def as_one_primitive(*arguments: Tree, f: Function, **options: object) -> Tree:
+    """Calls `f` as a single primitive.
 
     Otherwise `scan` would move its constants out of the loop at full size, and `debug_infs` would
     see the branches that it discards.
@@ -232,7 +233,7 @@ for _lowering, _platform in _PLATFORMS.items():
 
 
 class Dispatched(Opaque):
-    """An opaque function that may have variants. Use the class as a decorator."""
+    """An opaque function that may have a variant for each platform. Use it as a decorator."""
 
     def __init__(self, reference: Function) -> None:
         super().__init__(reference)
@@ -283,29 +284,29 @@ def with_slope(slope: Function) -> Callable[[Function], Dispatched]:
 
 @with_slope(jnp.ones_like)
 def computed_once(x: Array) -> Array:
-    """Returns `x`, and says that storing it is cheaper than computing it again at each use."""
+    """Returns `x`, with a hint that storing it is cheaper than recomputing it at each use."""
     return x
 
 
 @with_slope(jnp.ones_like)
 def before_a_sum(x: Array) -> Array:
-    """Returns `x`, and says that it is best computed in one pass of its own, and then summed."""
+    """Returns `x`, with a hint not to fuse its producer into the sum that follows."""
     return x
 
 
 @with_slope(jnp.ones_like)
 def kept_in_memory(x: Array) -> Array:
-    """Returns `x`, and says that it is to be stored in the place of what it was computed from."""
+    """Returns `x`, with a hint to keep it as the residual, and not to recompute it."""
     return x
 
 
 @with_slope(jnp.ones_like)
 def stays_rounded(x: Array) -> Array:
-    """Returns `x`, and says that it is to be stored as it is, and not in a wider dtype."""
+    """Returns `x`, with a hint to store it in its own dtype, and not in a wider one."""
     return x
 
 
 @Dispatched
 def in_order(first: Tree, then: Tree) -> tuple[Tree, Tree]:
-    """Returns its arguments, and says that `first` is best finished before `then` is read."""
+    """Returns its arguments, with a hint to finish `first` before `then` is read."""
     return first, then

@@ -1,4 +1,4 @@
-"""Our switches, and JAX's settings, carried from a call to rules that JAX traces later."""
+"""Holds our global switches, and restores a call's JAX settings for its backward rule."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _SETTERS: dict[str, Function] = {
 plain_mode = jax.make_user_context(False)  # JAX keeps a trace for each of its values.
 assumed_platform = jax.make_user_context(None)  # For whoever compiles for a device that is absent.
 devices_in_use = jax.make_user_context(None)  # While lowering, if the process has more.
-only_looking = jax.make_user_context(False)  # The trace will not run, so nothing else may.
+only_looking = jax.make_user_context(False)  # `advise` is tracing, so run nothing on a device.
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 USES_VARIANTS = os.environ.get("JAXOPS_VARIANTS") != "0"
 
@@ -42,7 +42,7 @@ def is_dot_general_patched() -> bool:
 
 
 def is_plain() -> bool:
-    """Tells whether to trace ordinary JAX code in line.
+    """Tells whether to trace ordinary JAX code, without our primitives and gradient rules.
 
     A quantiser must see every product, and what it makes of them must enter no cache of ours.
     """

@@ -16,7 +16,7 @@ from jaxops._base.arrays import cast, row_sum, working_dtype
 from jaxops._base.autodiff import apply_rule
 from jaxops._base.checks import as_axis, as_real, check_broadcasts_to, is_floating
 from jaxops._base.compiling import always_jit, operator_scope
-from jaxops._base.opaque import in_one_step
+from jaxops._base.opaque import as_one_primitive
 from jaxops._base.sharding import also_split_as, explicit_names, with_auto_axes
 from jaxops._base.types import Axes, Real, Shape, Tree
 from jaxops._flax.shared import fields
@@ -168,7 +168,9 @@ def _normalize_masked(x: Array, *others: Array | None, layout: Layout, dtype: np
     span, constant = layout.span, constant_axes(x, *others[:2])
 
     def forward(_: object, x: Array, scale: Array | None, *others: Array) -> tuple[Array, Tree]:
-        y, found = in_one_step(x, scale, *others, f=_normalized, layout=layout, devices=Devices())
+        y, found = as_one_primitive(
+            x, scale, *others, f=_normalized, layout=layout, devices=Devices()
+        )
         return cast(y, dtype), (x, scale, others[-1], *found)
 
     def backward(_: object, residuals: Tree, cotangent: Array) -> tuple[Array | None, ...]:

@@ -1,4 +1,4 @@
-"""The softmax of the stand-ins for Flax: stock's formula, with the results of ours at the edges.
+"""The softmax of the stand-ins for Flax: the textbook formula, with our results at the edges.
 
 An accurate slope near 1 takes two more sums. In hand-written attention on a GPU, those stop XLA
 from fusing the softmax with its neighbours, and the model takes half as long again.

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._base.arrays import cast, summed_like, with_rank
-from jaxops._base.chunks import Chunk, Grouping, map_along, walk_chunks
+from jaxops._base.chunks import Chunk, Grouping, map_along, scan_chunks
 from jaxops._base.opaque import Dispatched, in_order
 from jaxops._base.trees import flatten, per_leaf
 from jaxops._base.types import Tree
@@ -72,11 +72,14 @@ def logits_by_blocks(head: Head, products: Products, options: Options) -> Array:
         logits = products.logits(Block(grouping, columns).head(head, products))
         return None, grouping.split(logits, -1)
 
-    return grouping.merge(walk_chunks(step, None, grouping.rows, 2048, -1)[1], -1)
+    return grouping.merge(scan_chunks(step, None, grouping.rows, 2048, -1)[1], -1)
 
 
-class BlockWalk(NamedTuple):
-    """How to multiply a gradient of the logits out. The first three have an entry per head."""
+class BlockLoop(NamedTuple):
+    """A loop over blocks of classes, from the logits' gradient to those of the heads.
+
+    The first three fields have an entry for each head.
+    """
 
     products: Sequence[Products]
     wanted: Sequence[Head]
@@ -88,7 +91,7 @@ class BlockWalk(NamedTuple):
     def gradients(
         self, source: Source, heads: Sequence[Head], zeros: Tree = None
     ) -> tuple[Tree, ...]:
-        """Returns the heads' gradients, and the sums per token, from `zeros`, and per class."""
+        """Returns the heads' gradients, and `source`'s sums per token and per class."""
         grouping = Grouping.of((heads[0].kernel.shape[self.products[0].class_axis],), self.shards)
         axes = [Head(None, each.class_axis, -1) for each in self.products], -1
 
@@ -101,7 +104,7 @@ class BlockWalk(NamedTuple):
             for head, each, wants in zip(heads, self.products, self.wanted, strict=True)
         ]
         size = max(self.size // grouping.parts, 1)
-        (d_xs, per_token), parts = walk_chunks(step, (d_xs, zeros), grouping.rows, size, axes)
+        (d_xs, per_token), parts = scan_chunks(step, (d_xs, zeros), grouping.rows, size, axes)
         d_heads, per_class = map_along(grouping.merge, axes, parts)
         d_heads = tuple(d._replace(x=d_x) for d, d_x in zip(d_heads, d_xs, strict=True))
         return d_heads, per_token, per_class
@@ -122,7 +125,7 @@ class BlockWalk(NamedTuple):
         if self.stop is None:
             return step(totals, None)
         needed, size = self.stop
-        totals, (sums, per_class) = walk_chunks(
+        totals, (sums, per_class) = scan_chunks(
             step, totals, parts[0].x.shape[-2], size, None, needed
         )
         return totals, (list(map(_joined, sums, self.kernel_dtypes)), per_class)
@@ -175,7 +178,7 @@ def backward_from_stored(
         return None, d_x_of(jax.tree.map(lambda a: chunk.take(a, -2) if a.ndim else a, gradient))
 
     if wants.x and stop:
-        d_x = walk_chunks(step, None, tokens[-1], stop.size, -2, stop.needed)[1]
+        d_x = scan_chunks(step, None, tokens[-1], stop.size, -2, stop.needed)[1]
     elif wants.x:
         d_x = d_x_of(gradient)
     body, x = gradient.body, products.narrowed(gradient.scaled(head.x))
@@ -188,8 +191,8 @@ def backward_from_stored(
     if wants.kernel and stop:  # By blocks, so that the sum over the chunks is small.
         size = max(_SUMS_PER_BLOCK // (hidden or 1) // 128 * 128, 128)
         only_kernel, shards = [Head(False, True, False)], options.possible_shards
-        walk = BlockWalk([products], only_kernel, [dtype], size, stop, shards)
-        d_kernel = walk.gradients(source, [Head(x, head.kernel, None)])[0][0].kernel
+        loop = BlockLoop([products], only_kernel, [dtype], size, stop, shards)
+        d_kernel = loop.gradients(source, [Head(x, head.kernel, None)])[0][0].kernel
     elif wants.kernel:
         d_kernel = products.d_kernel(x, body, dtype)
     return Head(d_x, d_kernel, d_bias)
@@ -210,7 +213,7 @@ def backward_recomputing(
     kernel_dtypes: tuple[np.dtype, ...],
     tuning: Tuning = DEFAULT_TUNING,
 ) -> tuple[tuple[Head, ...], list[Array | None]]:
-    """Makes the logits again, for the cotangents of the heads and of `inputs.broadcast`'s leaves.
+    """Recomputes the logits, and returns the cotangents of the heads and `inputs.broadcast`.
 
     `cotangents` are those of the objective's terms and statistics.
     """
@@ -244,6 +247,6 @@ def backward_recomputing(
 
     stop = tuning.early_stop(needed, shape[:-1], options)
     size = tuning.block_size(options, shape, stop)
-    walk = BlockWalk(products, wanted, kernel_dtypes, size, stop, options.possible_shards)
-    d_heads, per_token, per_class = walk.gradients(source, heads, zeros)
+    loop = BlockLoop(products, wanted, kernel_dtypes, size, stop, options.possible_shards)
+    d_heads, per_token, per_class = loop.gradients(source, heads, zeros)
     return d_heads, [(per_token | per_class).get(i) for i in range(len(leaves))]

@@ -1,4 +1,4 @@
-"""Runs an objective on the logits of one or more heads, with its gradient rule."""
+"""Runs a loss on the logits of one or more heads, and defines its VJP."""
 
 import functools
 
@@ -84,7 +84,7 @@ def describe_head(
 
 
 def _prepared(head: Head, products: Products, options: Options) -> Head:
-    """Does to the kernel, once, what every chunk of tokens would otherwise do again."""
+    """Casts, gathers and pads the kernel once, so that the loop over the chunks need not."""
     if options.gathers_by_blocks:
         return head
     kernel = head.kernel if options.optimize == "memory" else cast(head.kernel, products.operand)
@@ -190,7 +190,7 @@ def _with_rule(
         if any_leaf(wanted):
             logger.debug("The gradient of %s takes the plan %r, because %s.", label, plan, reason)
         else:
-            logger.debug("The value of %s needs no plan: it walks the tokens once.", label)
+            logger.debug("The value of %s needs no plan: it passes over the tokens once.", label)
         padded = options._replace(padding=padding_for(plan, options, shapes, wanted[0]))
         whole = tuple(_prepared(*pair, padded) for pair in zip(heads, products, strict=True))
         asked = {"plan": plan, "wanted": wanted[0], "needs_masked": any_leaf(wanted[1].weights)}

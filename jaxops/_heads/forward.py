@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._base.arrays import cast, in_float16, resized, summed_like, with_rank
-from jaxops._base.chunks import Chunk, Grouping, walk_chunks
+from jaxops._base.chunks import Chunk, Grouping, scan_chunks
 from jaxops._base.opaque import Dispatched, in_order
 from jaxops._base.types import Tree
 from jaxops._heads.backward import logits_by_blocks
@@ -21,7 +21,7 @@ from jaxops._math.logits import Logits
 
 
 class ForwardResults(NamedTuple):
-    """The objective's summary, and the gradients of the losses that the plan keeps."""
+    """The per-token results of the loss, and the gradients that the plan keeps."""
 
     summary: Summary
     d_heads: Tree = None
@@ -29,7 +29,7 @@ class ForwardResults(NamedTuple):
 
 
 def _for_chunk(array: Array, grouping: Grouping, chunk: Chunk) -> Array:
-    """Takes what a chunk needs of an array that broadcasts to the logits, without a broadcast."""
+    """Slices an array that broadcasts to the logits, without expanding it first."""
     if not array.ndim:
         return array
     rows = lax.collapse(array, 0, array.ndim - 1)
@@ -79,10 +79,10 @@ def head_forward(
     needs_masked: bool,
     tuning: Tuning = DEFAULT_TUNING,
 ) -> ForwardResults:
-    """Summarizes all rows. Under "accumulate" and "store", one output has `wanted` gradients.
+    """Computes the loss of every token, and the gradients that the plan keeps as residuals.
 
-    Packed tokens come with the `needed` rows. A masked token's terms may be left out, unless it
-    `needs_masked`.
+    `wanted` flags the operands that are being differentiated. `needed` counts the rows of packed
+    tokens to visit. A masked token's loss may be left out, unless `needs_masked` is set.
     """
     *tokens, classes = shape = options.logits_shape(heads)
     hidden = heads[0].x.shape[-1]
@@ -145,7 +145,7 @@ def head_forward(
 
     sums = tuple(map(_zero_sums, heads, every_products, wanted)) if plan == "accumulate" else None
     needed, rows = (stop.needed, min(rows, stop.size)) if stop else (None, rows)
-    sums, results = walk_chunks(step, sums, grouping.rows, rows or 1, -2, needed)
+    sums, results = scan_chunks(step, sums, grouping.rows, rows or 1, -2, needed)
     results = jax.tree.map(lambda a: grouping.merge(a, -2), results)
     if sums is None:
         return results

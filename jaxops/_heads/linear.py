@@ -33,7 +33,7 @@ class Head(NamedTuple):
 
 
 class LogitGradient(NamedTuple):
-    """A gradient of rows of logits: `factor * body`, and `at_label` more at each row's label."""
+    """The logits' gradient in factors: `factor * body`, plus `at_label` at each row's label."""
 
     body: Array
     factor: Array | None = None
@@ -78,9 +78,10 @@ def add_outer_products(
 
 
 class Products(NamedTuple):
-    """How a head multiplies. Operands are `forward` or `backward`, and results `wide`.
+    """A head's three matrix products. Operands have the dtype `forward` or `backward`.
 
-    The kernel counts as rounded to `operand`, which is its own dtype unless the caller names one.
+    Results have the dtype `wide`. The kernel counts as rounded to `operand`, which is its own dtype
+    unless the caller names one.
     """
 
     transposed: bool

@@ -1,4 +1,4 @@
-"""What a loss on rows of logits must provide, to run on whole logits or inside a fused head."""
+"""The interface of a loss on rows of logits, which runs on whole logits or in a fused head."""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -90,14 +90,14 @@ def is_per_token(leaf: Array) -> bool:
 
 
 class Summary(NamedTuple):
-    """What is left of each row of logits: pytrees of arrays with one number per token."""
+    """An objective's results for each row of logits: pytrees with one number per token."""
 
     terms: Tree  # In the structure of `LossInputs.weights`.
     residuals: Tree = None  # `vjp` needs these.
     statistics: Tree = None  # These go to the caller.
 
 
-# Makes the logits from the stored products. After an array, it shares no work with other reads.
+# Returns the adjusted logits. Given an array, it recomputes them after that, and shares no work.
 Read = Callable[[Array | None], Sequence[Logits]]
 
 
@@ -113,7 +113,7 @@ class Objective(abc.ABC):
     def prepare(
         self, weights: Array, targets: Targets, classes: Classes, shape: Shape
     ) -> LossInputs:
-        """Arranges what `weigh_rows` found for logits of `shape`. By default there is one term."""
+        """Builds the inputs from the results of `weigh_rows`. By default the loss has one term."""
         softcap, temperature = map(targets.scalars.get, ("softcap", "temperature"))
         labels = jax.tree.map(computed_once, targets.labels)
         adjustment = Adjustment(targets.where, softcap, temperature)
@@ -121,7 +121,7 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def summarize(self, logits: Sequence[Logits], inputs: LossInputs) -> Summary:
-        """Reduces whole rows."""
+        """Computes the forward pass on whole rows of logits."""
 
     @abc.abstractmethod
     def vjp(
@@ -157,7 +157,7 @@ class Objective(abc.ABC):
         raise NotImplementedError
 
     def rank_one(self, inputs: LossInputs) -> tuple[Array, Array] | None:
-        """Returns the part of the gradient that is a number per token times one per class."""
+        """Returns two vectors whose outer product is a part of the logits' gradient, or None."""
         return None
 
     def read(
@@ -167,7 +167,7 @@ class Objective(abc.ABC):
         classes: Classes,
         masked: Array | None = None,
     ) -> list[Logits]:
-        """Adjusts the heads' logits. In the `masked` rows, a NaN counts as `-inf`."""
+        """Applies mask, cap and temperature. In the `masked` rows, a NaN counts as `-inf`."""
         pairs = zip(self.reads, inputs.adjustments, strict=True)
         return [Logits(raws[head], each, classes, inputs.indices, masked) for head, each in pairs]
 

@@ -32,7 +32,7 @@ LowRank = tuple[Input, Input]
 
 
 class Options(NamedTuple):
-    """All that is static about a call of the engine. The fields with defaults are found later."""
+    """The static arguments of a fused head. The fields with defaults are filled in later."""
 
     transposed: tuple[bool, ...]  # For each head.
     precision: PrecisionLike
@@ -71,7 +71,7 @@ class Options(NamedTuple):
 
     @property
     def gathers_by_blocks(self) -> bool:
-        """Whether a product with a whole kernel could break the promise of "memory"."""
+        """Whether to gather a sharded kernel block by block, as `optimize="memory"` must."""
         is_spread = self.devices not in (None, 1)
         return self.optimize == "memory" and is_spread and not self.hidden_is_whole
 

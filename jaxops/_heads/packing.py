@@ -1,7 +1,7 @@
-"""Moves the tokens that count to the front, so that a loop can stop before the others.
+"""Sorts the tokens that count before the ignored ones, so that a loop can stop early.
 
 Packed tokens have the shape `[*groups, rows]`. No group straddles a shard, so no token changes its
-device, and all groups walk as far as the fullest needs.
+device, and all groups loop for as long as the fullest one needs.
 
 A loop of traced length has no transpose. So the reference form of each pass visits every row, and
 only the platforms' variants stop early. Both give the same, since the rows left out have no weight.
@@ -45,7 +45,7 @@ def skips_tokens(
 
 
 def _grouping(options: Options, x: Array) -> Grouping:
-    """Makes as few groups as it safely can, since a single full one keeps all of them walking."""
+    """Makes as few groups as it safely can, since a single full one keeps all of them busy."""
     shape, devices, known = x.shape[:-1], options.possible_shards, options.token_shards
     groups = Grouping.of(shape, devices, options.chunk_size).groups
     if known is not None:
@@ -70,7 +70,7 @@ def _inverse(order: Array) -> Array:
 
 
 def repeat_first_row(tree: Tree, needed: Array) -> Tree:
-    """Puts each group's first row after its `needed` rows, where a sweep may have left zeros."""
+    """Puts each group's first row after its `needed` rows, where a pass may have left zeros."""
 
     def fill(array: Array) -> Array:
         row = lax.broadcasted_iota(jnp.int32, array.shape, array.ndim - 2)
@@ -80,7 +80,7 @@ def repeat_first_row(tree: Tree, needed: Array) -> Tree:
 
 
 class Packing(NamedTuple):
-    """Each token's place among the rows of its group, and how many rows must be walked."""
+    """Each token's place among the rows of its group, and how many rows the loop must visit."""
 
     grouping: Grouping
     places: Array

@@ -4,9 +4,9 @@
 | --- | --- | --- | --- |
 | accumulate | the gradients of `x` and kernel, summed chunk by chunk | scales them | 3 |
 | store | the logits' gradient, in half precision where that is allowed | multiplies it out | 3 |
-| recompute | a few numbers per token | makes the logits again, by classes | 4 |
+| recompute | a few numbers per token | recomputes the logits, by classes | 4 |
 
-What is kept has a type, so the choice is made while tracing.
+The plans have different residuals, so the choice is made while tracing.
 """
 
 import math
@@ -35,18 +35,18 @@ def _tokens_per_chunk(plan: Plan, hidden: int, classes: int, outputs: int) -> in
 
 
 class EarlyStop(NamedTuple):
-    """A walk over packed tokens that may stop after the `needed` rows, in steps of `size`."""
+    """Tells a loop over packed tokens to stop after the `needed` rows, in steps of `size`."""
 
     needed: Array
     size: int
 
 
 class Tuning(NamedTuple):
-    """What suits a platform. The default is the reference form, which JAX can differentiate."""
+    """A platform's chunk sizes and optimisations. With the defaults, JAX can differentiate it."""
 
     tokens_per_chunk: Callable[[Plan, int, int, int], int] = _tokens_per_chunk
     least_classes: int = 2048  # In a block.
-    least_step: int | None = None  # The tokens in a step. None walks them all.
+    least_step: int | None = None  # The tokens in a step. None never stops early.
     fuses_gradient: bool = False  # See `Objective.fused_value_and_grad`.
     rounds_float16: bool = False  # Whether the backward products gain by it.
     pads_classes: bool = False  # Whether a half-precision product wants a multiple of 8.
@@ -76,7 +76,7 @@ class Tuning(NamedTuple):
         return size * devices
 
     def block_size(self, options: Options, logits: Shape, stop: EarlyStop | None) -> int:
-        """Returns how many classes a block of logits that are made again has."""
+        """Returns how many classes a block of recomputed logits has."""
         tokens, classes, least = math.prod(logits[:-1]), logits[-1], self.least_classes
         if stop:  # Each chunk reads and writes its gradient of `x` once per block.
             least *= min(math.ceil(logits[-2] / stop.size), 4)

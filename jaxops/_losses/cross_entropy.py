@@ -10,7 +10,7 @@ With `p` the softmax of the adjusted logits `z`, each term and its gradient is:
 | entropy | `H = -sum(p * log p)` | `-p_i * (log p_i + H)` |
 
 The entropy is only a statistic. Near `p = 1` these forms cancel, so `1 - p[label]` comes from the
-sum over the label's rivals.
+sum over the other classes.
 """
 
 import dataclasses

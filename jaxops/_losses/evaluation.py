@@ -1,4 +1,4 @@
-"""What every loss does around its mathematics: shard, name and reduce."""
+"""The steps that every loss shares: sharding, a name for profiles, and the reduction."""
 
 import functools
 import operator
@@ -65,7 +65,7 @@ def loss_on_logits(
     axis: int,
     reduction: Reduction,
 ) -> Array:
-    """Runs an objective on logits that exist whole."""
+    """Computes a loss from logits that the caller has already computed."""
     classes, shape = Classes((axis,)), logits[0].shape
 
     def weighted_losses(logits: tuple[Array, ...], targets: Targets, dtype: np.dtype) -> Weighted:

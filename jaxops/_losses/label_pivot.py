@@ -1,4 +1,7 @@
-"""A head's cross-entropy, with the label's logit in the place of the largest.
+"""A fused cross-entropy whose exponentials are taken relative to the label's logit.
+
+The number that is subtracted from the logits is the *pivot*. Usually that is the largest logit,
+which takes a pass to find.
 
 With `e = exp(z - z[label])`, 0 at the label, and `S` its sum, the loss is `log1p(S)`. Its gradient
 is `e / (1 + S)`, and `-S / (1 + S)` at the label. So one pass over the logits gives `e` and `S`,
@@ -41,7 +44,7 @@ class _Softmax(NamedTuple):
     log_p: Array  # The label's.
     miss: Array  # `1 - p` of the label.
     log_total: Array
-    spread: Array | None  # The term of that name.
+    spread: Array | None  # `Terms.spread`, from label smoothing.
     body: Array | None  # `exp(z - pivot)` as the products take it, or None if they do not.
 
 
@@ -57,7 +60,7 @@ def _again(z: Logits, read: Read, after: Array) -> Logits:
 def _around_label(
     z: Logits, read: Read, inputs: LossInputs, is_idle: Array | bool, as_body: Function, width: int
 ) -> tuple[_Softmax, Array]:
-    """Returns the softmax, and the rows for which it is safe. An idle row has no rivals."""
+    """Returns the softmax, and the rows for which it is safe. An `is_idle` row gets a sum of 0."""
     entry, mass = jnp.where(is_idle, 0, z.at(inputs.labels)), inputs.parameters.mass
 
     def rivals_in(z: Logits) -> Array:

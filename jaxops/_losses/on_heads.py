@@ -1,4 +1,4 @@
-"""Runs an objective on the logits of fused heads."""
+"""Checks the arguments of a fused loss, and hands it to the heads' engine."""
 
 import functools
 import operator

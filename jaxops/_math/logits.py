@@ -1,4 +1,4 @@
-"""Logits under a mask of classes, a cap and a temperature, and their softmax around one class."""
+"""Logits under a mask of classes, a cap and a temperature, and a softmax that does not cancel."""
 
 import dataclasses
 import functools

@@ -26,8 +26,9 @@ def two_sums(a: Array, b: Array, *, axes: Axes) -> tuple[Array, Array]:
 
 
 class Span(NamedTuple):
-    """A row runs over `axes`, and with `groups` also over one group of the last axis's channels.
+    """The entries over which a norm takes its statistics, which we call a row.
 
+    A row runs over `axes`, and with `groups` also over one group of the last axis's channels.
     Groups are formed only after the other axes are reduced, so no large array is reshaped.
     """
 
@@ -194,6 +195,6 @@ def measure_part(
     devices: Devices,
     measure: Function = measure_rows.reference,
 ) -> Standardizer:
-    """Measures the entries that count. A row without any is taken for zeros."""
+    """Finds the statistics of the entries where `counts`. A row without any is taken for zeros."""
     part = _PartialSpan(span, counts | in_empty_row, devices)
     return measure(jnp.where(counts & ~in_empty_row, z, 0), epsilon, span=part, centre=centre)

@@ -105,7 +105,7 @@ def underflow_absorbs_inf(e: Array, x: Array) -> Array:
 def cleared(x: Array, masked: Array, bad: Array, fill: float = 0) -> Array:
     """Returns `x`, with `fill` in the place of what is both masked and bad.
 
-    A weight of 0 would not hide a NaN. What is masked and sound stays, because it is the gradient
-    of that weight.
+    A weight of 0 would not hide a NaN. A masked entry that is not bad stays, because it is the
+    gradient of that weight.
     """
     return jnp.where(masked & bad, fill, x)

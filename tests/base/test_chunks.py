@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from jaxops._base.chunks import Grouping, walk_chunks
+from jaxops._base.chunks import Grouping, scan_chunks
 from jaxops._testing.compiling import quick_jit
 
 
@@ -16,7 +16,7 @@ def test_a_walk_visits_each_position_once(length, most):
         part = chunk.take(jnp.arange(1, length + 1), 0)
         return total + chunk.zero_overlap(part, 0).sum(), -part
 
-    total, joined = quick_jit(lambda: walk_chunks(step, jnp.int32(0), length, most, 0))()
+    total, joined = quick_jit(lambda: scan_chunks(step, jnp.int32(0), length, most, 0))()
     assert total == length * (length + 1) // 2
     assert_array_equal(joined, -np.arange(1, length + 1))
 

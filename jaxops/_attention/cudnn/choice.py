@@ -92,7 +92,7 @@ def refusal_of_gpu(capability: float, width: int) -> str | None:
 
 
 class Kind(NamedTuple):
-    """What the kernel is given, but for the sizes. Calls of one kind share a check."""
+    """The features of a call, without its sizes. Calls of one kind share a check on the device."""
 
     dtype: np.dtype
     width: int

@@ -1,4 +1,4 @@
-"""Attention's two passes on the kernel: what must be rearranged before it, and mended after."""
+"""Attention's two passes on cuDNN: preparing the kernel's inputs, and correcting its results."""
 
 import math
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The fused heads: products that run, and sums and slices that copy nothing."""
+"""The fused heads: bfloat16 products that XLA can run, and sums and slices without copies."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from jax.lax import PrecisionLike
 
 from jaxops._base.arrays import bits_of, cast
 from jaxops._base.checks import is_floating
-from jaxops._base.chunks import Chunk, put_part, take_part, walk_chunks
+from jaxops._base.chunks import Chunk, put_part, scan_chunks, take_part
 from jaxops._base.opaque import Dims, batched_by
 from jaxops._base.sharding import likely_devices
 from jaxops._base.types import Axes, Function, Shape
@@ -76,7 +76,7 @@ def _add_outer_products(total: Array, x: Array, d_logits: Array, **options: Any)
 
     grouped = total.reshape((*columns, hidden) if transposed else (hidden, *columns))
     width = max(_BLOCK // hidden, 2048)
-    return walk_chunks(step, grouped, d_logits.shape[-1], width)[0].reshape(total.shape)
+    return scan_chunks(step, grouped, d_logits.shape[-1], width)[0].reshape(total.shape)
 
 
 def _on_bits(reference: Function, *arguments: Any, **options: Shape) -> Array:

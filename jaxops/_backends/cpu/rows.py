@@ -72,7 +72,7 @@ def _rival_sum(rivals: Array, *, axes: Axes) -> Array:
 
 @measure_rows.variant("cpu")
 def _measure_rows(x: Array, epsilon: Array, *, span: Span, centre: bool) -> Standardizer:
-    """Tries the mean of the squares less the square of the mean. A branch costs a CPU nothing."""
+    """Takes the variance in one pass, and falls back to the reference form if that may cancel."""
     careful = functools.partial(measure_rows.reference, x, epsilon, span=span, centre=centre)
     if epsilon.dtype != np.float32:
         return careful()
