@@ -88,3 +88,20 @@ def running_like(platform):
 def one_device():
     """Sets a mesh which tells the operators that the process's other devices are not in use."""
     return jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "only"))
+
+
+class TooFewDevices(Exception):
+    """conftest.py turns it into a skip."""
+
+
+def four_devices():
+    """Returns four CPU devices. A test that asks for them must be marked `mesh`."""
+    if len(jax.devices("cpu")) < 4:
+        raise TooFewDevices
+    return jax.devices("cpu")[:4]
+
+
+def idle_devices():
+    """The opposite of `one_device`: the process has four, and no mesh says which are in use."""
+    four_devices()
+    return contextlib.nullcontext()

@@ -20,7 +20,7 @@ import jaxops.nnx
 from jaxops._attention.cudnn import choice
 from tests.operators.cudnn_double import double
 from tests.operators.head_shapes import array
-from tests.platforms import variants_of
+from tests.platforms import four_devices, variants_of
 
 Q, KV = array(2, 16, 4, 8), array(2, 16, 2, 8)
 X, KERNEL, LABELS = array(2, 16, 8), array(8, 50), array(2, 16, dtype="int32")
@@ -197,12 +197,13 @@ def with_a_rule(f):
 
 
 def on_shards(f):
-    mesh = jax.sharding.Mesh(jax.devices()[:2], "d")
+    mesh = jax.sharding.Mesh(four_devices()[:2], "d")
     return jax.shard_map(
         lambda q, k, v: f(q, k, v), mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d")
     )
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize(
     "wrap", [jax.jit, jax.checkpoint, scanned, branched, with_a_rule, on_shards]
 )

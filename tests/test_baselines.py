@@ -32,14 +32,14 @@ def test_every_baseline_gives_the_same_value_and_gradients(name):
         assert_close(found, results["stock"], 1e-5)
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 def test_every_side_of_the_llama_gives_the_same_loss():
     work = llama.step("default", "checkpointed", sizes=llama.SMALL)
     losses = [jax.tree.leaves(found)[0] for found in results_by_side(work).values()]
     assert_close(losses, losses[:1] * 4, 2**-7)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [first_step.linen_gpt, first_step.nnx_gpt])
 def test_both_sides_of_a_first_step_give_the_same_loss(build, monkeypatch):
     for name, size in {"LAYERS": 1, "WIDTH": 24, "WORDS": 50}.items():

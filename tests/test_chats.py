@@ -33,7 +33,7 @@ def test_only_the_answers_are_labels():
     assert_array_equal(np.unique(rows.segment_ids), [0, 1, 2])
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 def test_a_packed_chat_sees_no_other():
     rows, model = rows_of(TEXT, 200), llama.Llama(llama.Config(dtype="float32"), nnx.Rngs(0))
     alone = chats.unpacked(rows)._replace(segment_ids=np.zeros((8, 200), int))
@@ -66,7 +66,7 @@ def test_a_bad_line_is_named(bad, message):
         rows_of(f"{line('a', 'b')}\n\n{bad}", 128)
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", finetune_llama.OBJECTIVES)
 def test_adapters_train_alike_on_both_stacks(objective, tmp_path):
     path = tmp_path / ("chats.jsonl" if objective == "sft" else "text.txt")
@@ -78,7 +78,7 @@ def test_adapters_train_alike_on_both_stacks(objective, tmp_path):
     assert len(set(ours)) == 3
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 def test_only_the_adapters_change():
     model = llama.Llama(llama.Config(stock=True), nnx.Rngs(0))
     table = np.array(model.embed_tokens.embedding[...])
@@ -157,7 +157,7 @@ def test_no_example_trains_on_raw_json(name, tmp_path, capsys):
         assert message in capsys.readouterr().err
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 @pytest.mark.parametrize("stock", [False, True])
 def test_the_cache_gives_what_whole_passes_give(stock):
     model, tokens = llama.Llama(llama.Config(dtype="float32", stock=stock), nnx.Rngs(0)), [5, 9, 2]

@@ -24,7 +24,7 @@ def run(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 def test_the_demo_learns(run):
     last_line = run("jaxops.demo", "--epochs", 3, "--seed", 1).splitlines()[-1]
     assert float(re.fullmatch(r"test accuracy: (\d\.\d\d)", last_line)[1]) > 0.9
@@ -36,7 +36,7 @@ def test_the_demo_says_what_to_install(run, monkeypatch):
         run("jaxops.demo")
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 def test_a_tiny_gpt2_trains_alike_on_both_stacks(tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("Short.\n\nA paragraph that is long enough to take two rows.\n\nThe end.")
@@ -57,7 +57,7 @@ def text(tmp_path):
     return str(tmp_path / "text.txt")
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", finetune_llama.OBJECTIVES)
 def test_a_tiny_llama_trains_alike_on_both_stacks(text, objective, capsys):
     arguments = [
@@ -87,7 +87,7 @@ def test_the_llama_example_explains_bad_input(text, tmp_path, capsys):
         assert message in capsys.readouterr().err
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 def test_the_speed_benchmark_writes_its_data(run, tmp_path):
     run("benchmarks.speed", r"^relu 2\^14 float32 gradient", "--output", tmp_path / "speed.json")
     (results,) = json.loads((tmp_path / "speed.json").read_text())["results"].values()
@@ -95,7 +95,7 @@ def test_the_speed_benchmark_writes_its_data(run, tmp_path):
     assert results["jaxops"]["saved_bytes"] == 2**14
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 def test_the_device_command_checks_times_and_feeds_the_report(tmp_path):
     arguments = [r"^cross_entropy (64x|bfloat16|on)", "--small", f"--output={tmp_path}/cpu.json"]
     assert device.main(arguments) == 0

@@ -12,7 +12,7 @@ from tests.contract.rows import assert_close
 every_model = pytest.mark.parametrize("model", real_models.MODELS, ids=lambda m: m.__name__)
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 @every_model
 def test_the_import_and_the_port_change_no_result(model):
     work = model.work(model.TINY, "float32")
@@ -23,7 +23,7 @@ def test_the_import_and_the_port_change_no_result(model):
         assert_close(quick_jit(work.program(ours))(inputs, *others), expected, 1e-4)
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 @every_model
 def test_a_port_leaves_nothing_large_to_advise(model):
     work = model.work(model.Sizes(), "bfloat16")

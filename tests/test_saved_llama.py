@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from examples import chats, checkpoints, finetune_llama, llama, llama_files, tokenizing
 
-pytestmark = pytest.mark.whole_contract
+pytestmark = pytest.mark.slow
 TEMPLATE = (
     "Be brief.{% for m in messages %}[{{ m.role[0] }}]{{ '\\n' + m.content }}</s>{{ '\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}[a]{{ '\\n' }}{% endif %}"

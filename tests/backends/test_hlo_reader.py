@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks.offline.hlo import Program
 from benchmarks.offline.targets import h100_seconds, tpu_seconds
-from tests.platforms import cpu_only
+from tests.platforms import cpu_only, four_devices
 
 MATRIX = jax.ShapeDtypeStruct((64, 64), jnp.float32)
 
@@ -43,6 +43,7 @@ def test_a_slice_reads_only_its_part():
     assert traffic(compiled(lambda a: jnp.sin(a[:16]), MATRIX)) == 2 * 4 * 16 * 64
 
 
+@pytest.mark.mesh
 @cpu_only
 @pytest.mark.parametrize(
     ("collective", "rows"),
@@ -55,7 +56,7 @@ def test_a_slice_reads_only_its_part():
 )
 def test_bytes_in_collectives(collective, rows):
     mapped = jax.shard_map(
-        collective, mesh=Mesh(jax.devices(), "d"), in_specs=P("d"), out_specs=P("d")
+        collective, mesh=Mesh(four_devices(), "d"), in_specs=P("d"), out_specs=P("d")
     )
     assert compiled(mapped, MATRIX).collective_bytes() == 4 * 64 * rows
 

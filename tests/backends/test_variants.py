@@ -16,7 +16,7 @@ from catalog.operators import BY_NAME
 from jaxops._testing.compiling import quick_jit
 from tests.contract.results import results_of
 from tests.contract.rows import assert_close, case
-from tests.platforms import VARIANTS, cpu_only, cpu_variants
+from tests.platforms import VARIANTS, cpu_only, cpu_variants, four_devices
 
 pytestmark = cpu_only
 CALLERS = {
@@ -82,12 +82,13 @@ def program_that_calls(name):
         inputs = jax.device_put(inputs, alone)
     if name == "in_order":
         inputs = jax.device_put(
-            inputs, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+            inputs, jax.NamedSharding(jax.sharding.Mesh(four_devices(), "d"), jax.P("d"))
         )
         labels = jax.device_get(labels)
     return jax.value_and_grad(loss, (0, 1)), [*inputs, *labels]
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize(
     ("name", "platform"),
     [

@@ -16,6 +16,7 @@ from catalog.operators import BY_NAME
 from jaxops._testing.residuals import saved_bytes
 from tests.contract.results import results_of
 from tests.contract.rows import assert_close
+from tests.platforms import four_devices
 
 X = np.float32([[0.3, -1.2, 2.0], [1.7, 0.4, -0.6]])
 W = np.float32([0.5, -2.0, 1.5])
@@ -177,7 +178,7 @@ def checkpointed(decorator):
 
 
 def on_shards(decorator):
-    mesh, split = jax.sharding.Mesh(jax.devices("cpu")[:2], "d"), jax.P("d")
+    mesh, split = jax.sharding.Mesh(four_devices()[:2], "d"), jax.P("d")
     op = with_bwd(decorator, lambda g: g + lax.psum(g, "d"))
     return jax.shard_map(
         lambda x, w: op(x) * w, mesh=mesh, in_specs=(split, jax.P()), out_specs=split
@@ -236,6 +237,7 @@ def on_both(run):
     return run(jaxops.custom_vjp), run(jax.custom_vjp)
 
 
+@pytest.mark.mesh
 @every([*LINEAR, symbolic_zeros, *REVERSE_ONLY])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_the_value_and_the_gradients_are_jaxs(program, wrap):
@@ -246,7 +248,8 @@ def test_the_value_and_the_gradients_are_jaxs(program, wrap):
     assert_close(*on_both(results), 1e-6)
 
 
-@pytest.mark.thorough
+@pytest.mark.mesh
+@pytest.mark.slow
 @every([*LINEAR, symbolic_zeros, *REVERSE_ONLY])
 def test_the_residuals_and_the_compiled_work_are_jaxs(program):
     def costs(decorator):
@@ -259,6 +262,7 @@ def test_the_residuals_and_the_compiled_work_are_jaxs(program):
     assert ours == jaxs
 
 
+@pytest.mark.mesh
 @every(LINEAR)
 def test_forward_mode_is_the_transpose(program):
     found = jax.jit(jax.jacfwd(loss_of(program(jaxops.custom_vjp)), (0, 1)))(X, W)

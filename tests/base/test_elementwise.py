@@ -158,6 +158,7 @@ def test_a_declaration_may_close_over_arrays_and_traced_values():
         jax.grad(f)(2.0, X)
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_on_a_mesh(axis_type):
     def step(x, b):

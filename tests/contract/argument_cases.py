@@ -23,6 +23,7 @@ from catalog import attention, definitions
 from catalog.activations import ACTIVATIONS, BY_LABEL, NUMPY
 from catalog.operators import KEY, LABELS, X
 from jaxops._testing.compiling import quick_jit
+from tests.platforms import four_devices
 
 f32, _rng = np.float32, np.random.default_rng(5)
 
@@ -307,7 +308,7 @@ def _applied(flavor, name, **given):
 
     if "axis_index_groups" not in given:
         return call(None)
-    mesh, split = jax.sharding.Mesh(jax.devices("cpu"), "d"), jax.P("d")
+    mesh, split = jax.sharding.Mesh(four_devices(), "d"), jax.P("d")
     return quick_jit(
         jax.shard_map(call, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
     )(given[".x"])

@@ -9,12 +9,13 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from catalog.operators import BATCH, VOCABULARY, WIDTH
+from tests.platforms import four_devices
 
 MOVES_DATA = r"\b(all-gather|all-to-all|collective-permute)(-start)?\("
 
 
 def mesh_of(axis_type):
-    devices = np.reshape(jax.devices("cpu"), (2, 2))
+    devices = np.reshape(four_devices(), (2, 2))
     return Mesh(devices, ("batch", "model"), axis_types=(axis_type, axis_type))
 
 

@@ -25,8 +25,8 @@ def all_checks_but(*kept):
 
 
 def case(*values, always, id=None):
-    """Unless `always`, it runs only with `--whole-contract`."""
-    return pytest.param(*values, id=id, marks=() if always else pytest.mark.whole_contract)
+    """Unless `always`, it is marked `exhaustive`."""
+    return pytest.param(*values, id=id, marks=() if always else pytest.mark.exhaustive)
 
 
 def each(operators, always=None):

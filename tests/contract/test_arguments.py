@@ -16,7 +16,7 @@ from tests.contract import rows
 from tests.contract.argument_cases import FUNCTIONS, MODULES, STAND_INS, parameters_of
 from tests.contract.rows import assert_close
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 # These choose how, where or under what name a result is computed. Other tests watch them.
 SAME_RESULT = {
     *("keep", "precision", "optimize", "chunk_size", "implementation", ".out_sharding", "module"),
@@ -34,7 +34,12 @@ TOLERANCE = 1e-5
 
 
 def every(subjects):
-    return pytest.mark.parametrize("subject", subjects, ids=lambda subject: subject.name)
+    def marks(subject):
+        is_split = any("axis_index_groups" in case for case in cases_of(subject))
+        return [pytest.mark.mesh] * is_split
+
+    cases = [pytest.param(subject, id=subject.name, marks=marks(subject)) for subject in subjects]
+    return pytest.mark.parametrize("subject", cases)
 
 
 def cases_of(subject):
@@ -123,7 +128,6 @@ def check_vmap(subject, case, names):
     assert report.outcomes["vmap"] == "passed"
 
 
-@pytest.mark.whole_contract
 @every(FUNCTIONS)
 def test_vmap_over_each_argument_alone(subject):
     for case in cases_of(subject):

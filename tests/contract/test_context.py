@@ -18,7 +18,7 @@ from tests.contract.meshes import mesh_of, placed, specs_of
 from tests.contract.results import results_of
 from tests.contract.rows import ONE_PER_MECHANISM, assert_close, each, every_operator_on_request
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 WRAPPERS = {"plain": lambda f: f, "jit": jax.jit, "checkpoint": jax.checkpoint}
 
 
@@ -31,6 +31,7 @@ def check_gradients(op, function, mesh):
     assert_close(probe.slopes_from(gradients), [probe.expected(S), probe.expected(T)])
 
 
+@pytest.mark.mesh
 @each(OPERATORS, always={*ONE_PER_MECHANISM, "embed"})
 def test_reduced_arrays_get_one_devices_gradient(op):
     """What has a batch axis is reduced along the mesh's other axis."""
@@ -44,6 +45,7 @@ def test_reduced_arrays_get_one_devices_gradient(op):
     check_gradients(op, lambda a: op(jax.tree.map(reduced, a)), mesh_of(AxisType.Explicit))
 
 
+@pytest.mark.mesh
 @every_operator_on_request
 def test_partly_manual_shard_map(op):
     """Both shards get every argument whole, scaled by a 1 that differs in type between them."""

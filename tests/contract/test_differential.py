@@ -8,6 +8,7 @@ import contextlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -15,6 +16,8 @@ from jax.sharding import PartitionSpec as P
 from catalog import samples
 from catalog.operators import OPERATORS
 from jaxops._testing.compiling import quick_jit
+from tests.contract.rows import case
+from tests.platforms import four_devices
 
 # These peers compute another function, or draw other numbers.
 ROWS = [
@@ -115,10 +118,8 @@ def draw_arguments(rng, op, dtype):
     return off_the_kinks, constants
 
 
-def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("--programs")))
-
-
+@pytest.mark.mesh
+@pytest.mark.parametrize("seed", [case(seed, always=seed < 6) for seed in range(24)])
 def test_a_random_program(seed):
     rng = np.random.default_rng(seed)
     kind = rng.choice(["elementwise", "rows", "loss", "head"])
@@ -150,9 +151,7 @@ def test_a_random_program(seed):
             f = transform(f, chosen)
         context = contextlib.nullcontext()
         if axis_type is not None:
-            mesh = Mesh(
-                np.reshape(jax.devices("cpu"), (2, 2)), ("batch", "model"), (axis_type,) * 2
-            )
+            mesh = Mesh(np.reshape(four_devices(), (2, 2)), ("batch", "model"), (axis_type,) * 2)
             specs = [
                 P("batch") if x.shape == inputs[0].shape and (i == 0 or op.kind != "head") else P()
                 for i, x in enumerate(inputs)

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from tests.contract import distributed_training
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 def test_two_processes_train_like_one(pytestconfig):
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))

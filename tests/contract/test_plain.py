@@ -20,7 +20,7 @@ from jaxops._testing.compiling import quick_jit
 from tests.contract.results import results_of
 from tests.contract.rows import ONE_PER_MECHANISM, assert_close, each
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 NOT_PLAIN = re.compile(r"jaxops_|custom_[jv]|platform_index")
 IN_PALLAS = {row.label for row in ACTIVATIONS} | {
     "swiglu",

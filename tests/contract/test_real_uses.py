@@ -61,7 +61,7 @@ def meta_learning(ops):
     return jax.grad(lambda w: task(lax.fori_loop(0, 2, lambda _, w: w - jax.grad(task)(w), w)))
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "program", [gradient_penalty, physics_informed, per_example_gradients, meta_learning]
 )

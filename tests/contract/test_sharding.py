@@ -11,8 +11,10 @@ from jaxops._testing.compiling import quick_jit
 from tests.contract.meshes import MOVES_DATA, largest_result, mesh_of, placed, specs_of
 from tests.contract.results import results_of
 from tests.contract.rows import assert_close, every_operator_on_request
+from tests.platforms import four_devices
 
 
+@pytest.mark.mesh
 @every_operator_on_request
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_a_mesh_changes_nothing_and_gathers_nothing(op, axis_type):
@@ -35,6 +37,7 @@ def test_a_mesh_changes_nothing_and_gathers_nothing(op, axis_type):
     check(jax.device_get(results))
 
 
+@pytest.mark.mesh
 @every_operator_on_request
 def test_shard_map(op):
     """Each shard's result is that of the operator on the shard, and gradients add up over them."""
@@ -70,20 +73,22 @@ def test_shard_map(op):
     assert_close(probe.slopes_from(gradients), [probe.expected(S), probe.expected(T)])
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize("devices", [1, 2])
 def test_glu_along_a_sharded_axis(devices):
     x = np.float32(np.random.default_rng(0).normal(size=(3, 8)))
-    with jax.set_mesh(Mesh(jax.devices()[:devices], "model", axis_types=(AxisType.Explicit,))):
+    with jax.set_mesh(Mesh(four_devices()[:devices], "model", axis_types=(AxisType.Explicit,))):
         y = quick_jit(jaxops.glu)(jax.device_put(x, P(None, "model")))
     assert_close(y, x[:, :4] / (1 + np.exp(-np.float64(x[:, 4:]))))
 
 
+@pytest.mark.mesh
 def test_a_split_vocabulary_has_no_gradient_that_jax_could_count_twice():
     def loss(kernel):
         return jaxops.linear_cross_entropy(np.ones((3, 2)), kernel, np.arange(3), axis_name="m")
 
     def unchecked(f, out_specs):
-        mesh = jax.sharding.Mesh(jax.devices("cpu"), "m")
+        mesh = jax.sharding.Mesh(four_devices(), "m")
         options = {"mesh": mesh, "in_specs": jax.P(None, "m"), "check_vma": False}
         return quick_jit(jax.shard_map(f, out_specs=out_specs, **options))(np.zeros((2, 8)))
 
@@ -91,4 +96,4 @@ def test_a_split_vocabulary_has_no_gradient_that_jax_could_count_twice():
     with pytest.raises(ValueError, match="check_vma=True"):
         unchecked(jax.grad(loss), jax.P(None, "m"))
     with pytest.raises(ValueError, match="`axis_name`"):
-        jax.pmap(jax.grad(loss), "m", devices=jax.devices("cpu"))(np.zeros((4, 2, 2)))
+        jax.pmap(jax.grad(loss), "m", devices=four_devices())(np.zeros((4, 2, 2)))

@@ -15,7 +15,7 @@ from tests.modules.array_settings import ARGUMENTS, EXPECTED, modules
 from tests.modules.releases import STORED
 from tools.pages import ROOT
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 
 
 def stored(name):

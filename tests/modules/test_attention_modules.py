@@ -15,7 +15,7 @@ import jaxops.nnx
 from jaxops._base.settings import assumed_platform
 from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import assert_close, case
-from tests.platforms import variants_of
+from tests.platforms import four_devices, variants_of
 
 X, MEMORY = (np.float32(np.random.default_rng(n).normal(size=(2, n, 8))) for n in (5, 7))
 KEY = jax.random.key(0)
@@ -127,7 +127,7 @@ def test_decoding_gives_one_causal_pass():
     assert_close(found, theirs(X, mask=np.tri(5), decode=False), 1e-5)
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 def test_linens_cache_is_flaxs():
     def decoded(nn):
         module = nn.MultiHeadAttention(4, decode=True)
@@ -140,6 +140,7 @@ def test_linens_cache_is_flaxs():
     assert_close(decoded(jaxops.linen), decoded(flax.linen), 1e-5)
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize(
     ("platform", "batch", "dtype", "is_ours"),
     [
@@ -160,7 +161,7 @@ def test_an_accelerator_keeps_stocks_code_while_its_scores_fit(platform, batch, 
 
     with variants_of(platform):
         assert takes_ours(heads=4) == is_ours
-        with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu"), "d")):
+        with jax.set_mesh(jax.sharding.Mesh(four_devices(), "d")):
             assert takes_ours(heads=16) == is_ours
 
 

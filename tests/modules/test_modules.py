@@ -153,7 +153,7 @@ def test_nnx_dropout_draws_keys_only_where_flax_does():
     assert_same_trees(outputs(jaxops.nnx.Dropout), outputs(nnx.Dropout))
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 def test_nnx_transformations():
     def outputs(dropout):
         @nnx.split_rngs(splits=3)
@@ -174,7 +174,7 @@ def test_nnx_transformations():
         assert_allclose(ours, theirs, 1e-4, 1e-5)
 
 
-@pytest.mark.whole_contract
+@pytest.mark.slow
 def test_linen_dropout_follows_flax_through_its_transformations():
     linen = flax.linen
 

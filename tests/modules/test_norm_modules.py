@@ -18,8 +18,9 @@ from jaxops._testing.compiling import quick_jit
 from jaxops._testing.residuals import saved_bytes
 from tests.contract import rows
 from tests.contract.rows import assert_close
+from tests.platforms import four_devices
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 X = np.float32(np.random.default_rng(0).normal(1, 2, (4, 3, 5, 8)))
 RANDOM = jax.nn.initializers.normal(1.0)
 NAMES = ["RMSNorm", "LayerNorm", "GroupNorm"]
@@ -156,6 +157,7 @@ def test_a_new_norm_with_an_offset_starts_neutral(options, factor):
     assert_close([in_nnx, in_linen], [factor * np.array([0.848528, -1.131371])] * 2, 1e-6)
 
 
+@pytest.mark.mesh
 def test_a_mask_or_several_devices_cost_no_accuracy():
     x, expected = (
         np.float32([3000, 3000.25, 3000.75, 3001]),
@@ -165,7 +167,7 @@ def test_a_mask_or_several_devices_cost_no_accuracy():
     masked = quick_jit(lambda x: jaxops.linen.LayerNorm(**plain).apply({}, x, mask=x > 0))(x)
     split = jax.shard_map(
         lambda x: jaxops.linen.LayerNorm(axis_name="d", **plain).apply({}, x),
-        mesh=jax.sharding.Mesh(jax.devices("cpu")[:2], "d"),
+        mesh=jax.sharding.Mesh(four_devices()[:2], "d"),
         in_specs=jax.P("d"),
         out_specs=jax.P("d"),
     )
@@ -189,13 +191,14 @@ def test_what_is_masked_spoils_no_gradient():
     )
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize("mask", [None, np.arange(8) != 2], ids=["whole", "masked"])
 def test_groups_of_devices_have_their_own_statistics(mask):
     def run(nn):
         norm = nn.LayerNorm(axis_name="d", axis_index_groups=[[0, 1], [2, 3]], use_scale=False)
         on_shard = functools.partial(norm.apply, {"params": {"bias": X[0, 0, 0]}}, mask=mask)
         options = {"in_specs": jax.P("d"), "out_specs": jax.P("d"), "check_vma": False}
-        mesh = jax.sharding.Mesh(jax.devices("cpu"), "d")
+        mesh = jax.sharding.Mesh(four_devices(), "d")
         return quick_jit(jax.shard_map(on_shard, mesh=mesh, **options))(X)
 
     assert_close(run(jaxops.linen), run(flax.linen), 2e-5)

@@ -10,7 +10,7 @@ import jaxops.nnx
 from jaxops._testing.compiling import quick_jit
 from tests.modules.inputs import X
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 LABELS = np.arange(len(X)) % 4
 
 

@@ -18,6 +18,7 @@ from jaxops._testing.compiling import quick_jit
 from jaxops._testing.residuals import saved_bytes
 from tests.contract.rows import case
 from tests.modules.inputs import LABELS, X
+from tests.platforms import four_devices
 
 both = pytest.mark.parametrize(
     ("ours", "theirs"), [(jaxops.nnx, flax.nnx), (jaxops.linen, flax.linen)], ids=["nnx", "linen"]
@@ -170,6 +171,7 @@ def _normalized(nn, scale, x):
     return nn.RMSNorm().apply({"params": {"scale": scale}}, x)
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize(
     ("apply", "arrays", "specs"),
     [
@@ -183,7 +185,9 @@ def _normalized(nn, scale, x):
     ],
 )
 def test_a_result_has_flaxs_type_on_an_explicit_mesh(apply, arrays, specs):
-    mesh = jax.make_mesh((2, 2), ("d", "m"), (jax.sharding.AxisType.Explicit,) * 2)
+    mesh = jax.make_mesh(
+        (2, 2), ("d", "m"), (jax.sharding.AxisType.Explicit,) * 2, devices=four_devices()
+    )
     with jax.set_mesh(mesh):
         placed = jax.device_put(arrays, specs)
         ours, theirs = (apply(nn, *placed) for nn in (jaxops.linen, flax.linen))

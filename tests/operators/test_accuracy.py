@@ -38,8 +38,7 @@ def test_every_half_precision_input(row, dtype):
 
 @every_activation
 @pytest.mark.parametrize(("dtype", "count"), [(np.float32, 200_000), (np.float64, 400)])
-def test_the_whole_range(row, dtype, count, pytestconfig):
-    count //= 10 if pytestconfig.getoption("--thinned") else 1
+def test_the_whole_range(row, dtype, count):
     check_bounds(row, np.append(sweep(row, dtype, count), dtype("nan")))
 
 

@@ -1,6 +1,5 @@
 """Our attention against its definition, at its edges, and on bad input."""
 
-import contextlib
 import functools
 import re
 
@@ -17,7 +16,16 @@ from jaxops._testing.compiling import quick_jit
 from jaxops._testing.residuals import saved_bytes
 from tests.contract.rows import case
 from tests.operators.attention_reference import FLOATS, errors, in_float64, normal, with_gradients
-from tests.platforms import VARIANTS, cpu_only, cpu_variants, one_device, running_like, variants_of
+from tests.platforms import (
+    VARIANTS,
+    cpu_only,
+    cpu_variants,
+    four_devices,
+    idle_devices,
+    one_device,
+    running_like,
+    variants_of,
+)
 
 attend = jaxops.dot_product_attention
 
@@ -75,10 +83,11 @@ def check_call(arrays, static, tolerance=1e-5):
     assert np.max(list(errors(found, in_float64(arrays, static)))) < tolerance
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize("seed", [case(seed, always=seed == 0) for seed in range(12)])
 def test_random_options_in_a_cpus_tiles(seed):
     """Only on one device does a CPU take the heads and sequences a few at a time."""
-    with one_device() if seed % 2 == 0 else contextlib.nullcontext():
+    with one_device() if seed % 2 == 0 else idle_devices():
         check_call(*random_call(seed))
 
 
@@ -329,9 +338,10 @@ def test_export_with_a_symbolic_length_and_width():
     assert_allclose(exported.call(*arrays), expected, atol=1e-6)
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize("spec", [jax.P("d"), jax.P(None, "d"), jax.P(None, None, "d")], ids=str)
 def test_several_tiles_on_a_mesh(spec):
-    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "d")
+    mesh = jax.sharding.Mesh(four_devices()[:2], "d")
     arrays = dict(zip(FLOATS, normal(np.random.default_rng(0), 3, 2, 600, 2, 4), strict=False))
     ids = {"segment_ids": np.int32([np.arange(600) // 100, np.arange(600) // 400])}
     placed = jax.device_put(arrays, jax.NamedSharding(mesh, spec))
@@ -373,6 +383,7 @@ def test_the_backward_pass_keeps_no_scores():
     assert saved_bytes(functools.partial(attend, **options), x, x, x) <= 4 * x.nbytes + 32 * 512
 
 
+@pytest.mark.mesh
 @cpu_only
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_idle_devices_cost_no_memory(platform):
@@ -384,7 +395,8 @@ def test_idle_devices_cost_no_memory(platform):
     with variants_of(platform):
         with one_device():
             alone = memory()
-        assert memory() == alone < 2**31
+        with idle_devices():
+            assert memory() == alone < 2**31
 
 
 def test_hidden_tiles_are_skipped():

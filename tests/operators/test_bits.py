@@ -123,6 +123,7 @@ def layouts():
                 yield case(kind, shape, spec, always=shape[-1] == 12 and spec is specs[0])
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize(("kind", "shape", "spec"), list(layouts()), ids=str)
 def test_any_split_moves_no_data(kind, shape, spec, as_on_a_gpu):
     x, g = normal(*shape), normal(*shape, seed=1)

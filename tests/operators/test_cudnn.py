@@ -23,9 +23,9 @@ from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import case
 from tests.operators.attention_reference import FLOATS, errors, in_float64, normal, with_gradients
 from tests.operators.cudnn_double import double
-from tests.platforms import VARIANTS, cpu_only, cpu_variants
+from tests.platforms import VARIANTS, cpu_only, cpu_variants, four_devices
 
-pytestmark = [cpu_only, pytest.mark.thorough]
+pytestmark = [cpu_only, pytest.mark.slow]
 JAXS_ATTENTION = jax.nn.dot_product_attention
 LENGTH = 12
 DROPOUT = {"dropout_rate": 0.3, "broadcast_dropout": True}
@@ -294,7 +294,6 @@ def test_nan_beyond_the_lengths(on_double):
     assert on_double()
 
 
-@pytest.mark.whole_contract
 def test_a_mapped_mask(on_double):
     masks = some_mask(3, LENGTH, LENGTH)
     found = quick_jit(jax.vmap(lambda mask: gradients_of()(arrays_of() | {"mask": mask})))(masks)
@@ -302,12 +301,12 @@ def test_a_mapped_mask(on_double):
     assert on_double()
 
 
-@pytest.mark.whole_contract
+@pytest.mark.mesh
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
 @pytest.mark.parametrize("spec", [jax.P("a", None, "b"), jax.P(None, "a")], ids=str)
 def test_a_mesh_with_a_whole_mask(kind, spec, on_double):
     types = (getattr(jax.sharding.AxisType, kind.replace("Manual", "Auto")),) * 2
-    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=types)
+    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=types, devices=four_devices())
     arrays, mask = arrays_of(), some_mask(2, 1, LENGTH, LENGTH)
     attend = jaxops.dot_product_attention
     if kind == "Manual":
@@ -335,9 +334,10 @@ def layouts():
         yield case(*mesh, *its, always=i == 0)
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize(("shape", "spec", "batch", "heads", "key_heads"), list(layouts()), ids=str)
 def test_every_layout_on_a_mesh(shape, spec, batch, heads, key_heads, on_double):
-    devices = np.reshape(jax.devices()[: math.prod(shape)], shape)
+    devices = np.reshape(four_devices()[: math.prod(shape)], shape)
     mesh = jax.sharding.Mesh(devices, ("a", "b")[: len(shape)])
     arrays = arrays_of((batch,), key_heads, heads=heads) | {"bias": half(1, heads, LENGTH, LENGTH)}
     if batch > 2:
@@ -354,11 +354,11 @@ def test_every_layout_on_a_mesh(shape, spec, batch, heads, key_heads, on_double)
 
 def on_all_devices(arrays):
     return jax.device_put(
-        arrays, jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "a"), jax.P("a"))
+        arrays, jax.NamedSharding(jax.sharding.Mesh(four_devices(), "a"), jax.P("a"))
     )
 
 
-@pytest.mark.whole_contract
+@pytest.mark.mesh
 def test_a_mesh_without_shardy(on_double):
     jax.config.update("jax_use_shardy_partitioner", False)
     try:
@@ -369,7 +369,6 @@ def test_a_mesh_without_shardy(on_double):
     assert on_double() == 2
 
 
-@pytest.mark.whole_contract
 @pytest.mark.parametrize("devices", [1, 4])
 def test_the_persistent_cache_serves_another_process(devices, tmp_path):
     """On several devices that takes the setting which the manual gives."""
@@ -392,7 +391,6 @@ with variants_of("gpu"):
     assert len(list(tmp_path.glob("*with_gradients*cache"))) == 1
 
 
-@pytest.mark.whole_contract
 def test_other_derivatives_and_exports_take_ours(on_double):
     query, key, value = arrays_of().values()
 

@@ -15,6 +15,7 @@ import jaxops.linen
 import jaxops.nnx
 from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import case
+from tests.platforms import four_devices
 
 BFLOAT16 = jnp.bfloat16
 
@@ -46,12 +47,13 @@ def test_the_gradient_is_the_exact_sum_rounded_once(rows, dtype, seed):
     assert_array_equal(gradient, expected.astype(dtype))
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_a_narrow_table_on_a_mesh(kind):
     ids = np.int32(np.arange(1200) % 2).reshape(4, 300)
     with jax.set_mesh(
         jax.make_mesh(
-            (2,), ("d",), (getattr(jax.sharding.AxisType, kind),), devices=jax.devices("cpu")[:2]
+            (2,), ("d",), (getattr(jax.sharding.AxisType, kind),), devices=four_devices()[:2]
         )
     ):
         placed = jax.device_put((ids, np.ones((4, 300, 2), BFLOAT16)), jax.P("d"))

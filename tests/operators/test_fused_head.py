@@ -196,7 +196,7 @@ def test_chunk_size_holds_with_several_unused_devices():
 
 
 @cpu_only
-@pytest.mark.whole_contract
+@pytest.mark.slow
 @pytest.mark.parametrize("work", list(heads.ways_to_call()), ids=lambda work: next(iter(work.ours)))
 def test_however_it_is_called_it_needs_no_more_memory(work):
     """In a scan, both keep one sequence's results per step, so they tie."""

@@ -15,6 +15,7 @@ import pytest
 import jaxops
 from catalog import attention
 from tests.contract.rows import case
+from tests.platforms import four_devices
 
 HEAD_SIZES = [
     ((8, 128), 576, 49152),
@@ -63,6 +64,7 @@ def test_a_tied_float32_table_under_bfloat16():
     np.testing.assert_allclose(gradient[:2, 0], [1 / 49152 - 1, 1 / 49152], 2**-8)
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize("seed", [case(seed, always=seed < 1) for seed in range(60)])
 def test_a_head(seed):
     rng, pick = chooser(seed)
@@ -95,7 +97,7 @@ def test_a_head(seed):
 
     expected, context = run(unfused), contextlib.nullcontext()
     if use in ("one device", "mesh"):
-        mesh = jax.sharding.Mesh(jax.devices()[: 1 + (use == "mesh")], "d")
+        mesh = jax.sharding.Mesh(four_devices()[:2] if use == "mesh" else jax.devices()[:1], "d")
         arrays = arrays[0], jax.device_put(arrays[1], jax.NamedSharding(mesh, jax.P("d")))
         context = jax.set_mesh(mesh)
     with context:

@@ -1,6 +1,5 @@
 """Each plan in tiny chunks and blocks, so that a small head crosses many edges."""
 
-import contextlib
 import itertools
 
 import jax
@@ -12,9 +11,9 @@ import jaxops
 from catalog import definitions
 from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import assert_close, case
-from tests.platforms import one_device, running_like
+from tests.platforms import idle_devices, one_device, running_like
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 # The plan, whether tokens are skipped, the dtype, the platform, and whether a mesh says 1 device.
 WAYS = list(
     itertools.product(
@@ -31,6 +30,7 @@ def is_default(plan, skips, dtype, platform, is_alone):
     return (dtype == "float32") == (platform == "cpu") and is_alone == (platform == "gpu")
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize(
     "number",
     [case(i, always=is_default(*way), id="-".join(map(str, way))) for i, way in enumerate(WAYS)],
@@ -63,7 +63,7 @@ def test_a_random_cotangent(number, monkeypatch):
         y, pull = jax.vjp(losses, *arrays)
         return y, pull(cotangent)
 
-    with running_like(platform), one_device() if is_alone else contextlib.nullcontext():
+    with running_like(platform), one_device() if is_alone else idle_devices():
         y, gradients = jax.device_get(quick_jit(both_passes)(x, kernel, bias, weights))
 
     x, kernel, bias = map(np.float64, (x, kernel, bias))

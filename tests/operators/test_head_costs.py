@@ -11,9 +11,9 @@ import jaxops
 from catalog import peers
 from jaxops._testing.residuals import saved_bytes
 from tests.operators.head_shapes import array, head_arrays, temporary_bytes
-from tests.platforms import cpu_only, variants_of
+from tests.platforms import cpu_only, four_devices, variants_of
 
-pytestmark = [cpu_only, pytest.mark.thorough]
+pytestmark = [cpu_only, pytest.mark.slow]
 MIB = 2**20
 PLANS = {
     "accumulate": {"optimize": "speed", "chunk_size": 128},
@@ -119,11 +119,12 @@ def test_no_more_than_4_gib_of_logits_are_stored():
     assert saved_bytes(jaxops.linear_log_probs, x, kernel, constants=[labels]) < 2**32
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize(("transposed", "whole"), [(False, "[{}, {?}]"), (True, "[{?}, {}]")])
 def test_a_kernel_split_along_its_hidden_axis_is_gathered_before_the_chunks(transposed, whole):
     """Only the lowered program shows it, since the CPU's compiler would do this unasked."""
     loss = functools.partial(jaxops.linear_cross_entropy, chunk_size=256, transposed=transposed)
-    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), "d", (jax.sharding.AxisType.Auto,))):
+    with jax.set_mesh(jax.sharding.Mesh(four_devices(), "d", (jax.sharding.AxisType.Auto,))):
         text = jax.jit(loss).lower(*head_arrays(4096, 512, 512)).as_text()
     assert re.search(rf"sharding_constraint.*{re.escape(whole)}.*<512x512xf32>", text)
 
@@ -162,9 +163,10 @@ def test_the_choice_of_plan(plan, sizes, dtype, options, caplog):
     assert f"takes the plan {plan!r}, because " in caplog.text
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize("trained", [(0, 1), (0,)])
 def test_memory_never_gathers_a_kernel_that_is_split_along_the_hidden_axis(trained):
-    split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+    split = jax.NamedSharding(jax.sharding.Mesh(four_devices(), "d"), jax.P("d"))
     arrays = [a.update(sharding=split) for a in head_arrays(256, 2048, 65536)]
     loss = functools.partial(jaxops.linear_cross_entropy, optimize="memory")
     step = jax.jit(jax.value_and_grad(loss, trained), out_shardings=(None, split))

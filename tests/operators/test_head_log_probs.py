@@ -13,7 +13,7 @@ from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import assert_close, case
 from tests.operators.head_cases import HIDDEN, PLANS, TOKENS, WORDS, with_every_option
 from tests.operators.head_shapes import array, head_arrays, temporary_bytes
-from tests.platforms import cpu_only, variants_of
+from tests.platforms import cpu_only, four_devices, variants_of
 
 
 def arguments(plan="recompute"):
@@ -123,6 +123,7 @@ def test_a_bad_label_among_several_is_refused_or_nan():
     np.testing.assert_array_equal(np.isnan(traced), labels == 4)
 
 
+@pytest.mark.mesh
 @cpu_only
 @pytest.mark.parametrize("kind", [case(k, always=False) for k in ("Auto", "Explicit", "Manual")])
 def test_several_labels_a_temperature_and_an_adapter_on_a_mesh(kind):
@@ -133,7 +134,7 @@ def test_several_labels_a_temperature_and_an_adapter_on_a_mesh(kind):
     specs |= {"kernel": jax.P(*("m", None)[:: 1 if given["transposed"] else -1])}
     specs |= {"b": jax.P(None, "m")}
     axis_type = getattr(jax.sharding.AxisType, kind.replace("Manual", "Auto"))
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("d", "m"), (axis_type,) * 2)
+    mesh = jax.sharding.Mesh(np.reshape(four_devices(), (2, 2)), ("d", "m"), (axis_type,) * 2)
 
     def call(f, some, **options):
         every = given | some | options

@@ -13,9 +13,9 @@ from catalog import definitions
 from jaxops._losses import label_pivot
 from jaxops._testing.compiling import quick_jit
 from tests.contract.rows import case
-from tests.platforms import one_device, running_like
+from tests.platforms import four_devices, one_device, running_like
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 WORDS, COTANGENT = 4100, 1e-6
 GAPS = [*range(20, 101), 1e6]
 PLANS = {"accumulate": {"chunk_size": 2}, "store": {"optimize": "speed"}}
@@ -47,6 +47,7 @@ def ways():
                 yield case(plan, dtype, platform, how, always=is_usual)
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize(("plan", "dtype", "platform", "how"), list(ways()))
 def test_a_far_tokens_own_gradients(plan, dtype, platform, how):
     def gradients(x, kernel, labels):
@@ -60,12 +61,12 @@ def test_a_far_tokens_own_gradients(plan, dtype, platform, how):
         return jax.tree.map(lambda each: each[1], jax.vmap(gradients)(*both))
 
     step = quick_jit(among_others if how == "vmap" else gradients)
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("d", "m"))
     tolerance = 1e-5 if dtype == "float32" else 2**-7
     with running_like(platform), contextlib.nullcontext() if how == "mesh" else one_device():
         for gap in GAPS:
             arrays = x, kernel, labels = far_label(gap, jnp.dtype(dtype))
             if how == "mesh":
+                mesh = jax.sharding.Mesh(np.reshape(four_devices(), (2, 2)), ("d", "m"))
                 specs = jax.P("d"), jax.P(None, "m"), jax.P("d")
                 arrays = jax.device_put(arrays, tuple(jax.NamedSharding(mesh, s) for s in specs))
             y, d_x, d_kernel = jax.device_get(step(*arrays))

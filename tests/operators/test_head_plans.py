@@ -21,9 +21,9 @@ from tests.contract.meshes import MOVES_DATA, largest_result
 from tests.contract.results import results_of
 from tests.contract.rows import assert_close, case, each
 from tests.operators.head_cases import HEADS, PLANS, WORDS, with_every_option
-from tests.platforms import cpu_only, one_device, running_like, variants_of
+from tests.platforms import cpu_only, four_devices, one_device, running_like, variants_of
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,7 @@ def test_every_option_mapped_around_a_shared_kernel(name, plan, moving):
     assert_close(probe.slopes_from(gradients), [probe.expected(S), probe.expected(T)])
 
 
+@pytest.mark.mesh
 @cpu_only
 @pytest.mark.parametrize(
     ("layout", "plan", "platform"),
@@ -93,7 +94,7 @@ def test_four_devices(layout, plan, platform):
     op = with_every_option(HEADS[0], plan, np.random.default_rng(len(layout)))
     sizes, token_axis, kernel_axes = LAYOUTS[layout]
     kind = AxisType.Auto if platform == "gpu" else AxisType.Explicit
-    mesh = Mesh(np.reshape(jax.devices(), list(sizes.values())), list(sizes), (kind,) * len(sizes))
+    mesh = Mesh(np.reshape(four_devices(), list(sizes.values())), list(sizes), (kind,) * len(sizes))
     specs = dict.fromkeys(("x", "labels", "sample_weights"), P(token_axis))
     specs |= {"kernel": P(*kernel_axes[:: -1 if op.options["transposed"] else 1]), "bias": P()}
     arguments = {
@@ -105,6 +106,7 @@ def test_four_devices(layout, plan, platform):
     check(results)
 
 
+@pytest.mark.mesh
 @cpu_only
 @pytest.mark.parametrize(
     ("name", "plan", "platform"),
@@ -126,7 +128,7 @@ def test_a_vocabulary_split_inside_shard_map(name, plan, platform):
 
     teacher = {k: v for k, v in op.options.items() if k == "teacher_kernel"}
     mapped = jax.shard_map(
-        on_shard, mesh=Mesh(jax.devices(), "m"), in_specs=(specs, P("m")), out_specs=P()
+        on_shard, mesh=Mesh(four_devices(), "m"), in_specs=(specs, P("m")), out_specs=P()
     )
     probe = Probe(lambda arguments: mapped(arguments, teacher), op.reference, op.arguments)
     step = quick_jit(lambda a: (probe.function(a), probe.gradients(a)))
@@ -138,13 +140,14 @@ def test_a_vocabulary_split_inside_shard_map(name, plan, platform):
     assert largest_result(program.as_text(), r"\ball-reduce\(") <= op.arguments["x"].size
 
 
+@pytest.mark.mesh
 @cpu_only
 def test_statistics_across_shards():
     x, kernel = np.float32([[1], [-1], [0]]), np.float32([[0, 3, 1, -2, 3, -2, 0, 1]])
     labels = np.int32([7, 0, 3])
     head = functools.partial(jaxops.linear_log_probs, return_stats=True, axis_name="m")
     specs = (P(), P(None, "m"), P())
-    mapped = jax.shard_map(head, mesh=Mesh(jax.devices(), "m"), in_specs=specs, out_specs=P())
+    mapped = jax.shard_map(head, mesh=Mesh(four_devices(), "m"), in_specs=specs, out_specs=P())
     program = quick_jit(mapped).lower(x, kernel, labels).compile()
     stats = program(x, kernel, labels)[1]
     assert_close(tuple(stats), definitions.token_stats(np.float64(x @ kernel), labels, True), 1e-6)
@@ -241,7 +244,6 @@ def learning_curve(plan):
     return np.asarray(jax.lax.scan(step, (weights, optimizer.init(weights)), length=40)[1])
 
 
-@pytest.mark.whole_contract
 @pytest.mark.parametrize("plan", PLANS)
 def test_a_bfloat16_model_converges_like_the_unfused_one(plan):
     assert learning_curve(None)[-1] < learning_curve(None)[0] / 50
@@ -285,7 +287,7 @@ def _per_shard(loss):
     def mean(*arrays):
         return jax.lax.pmean(loss(*arrays), "d")
 
-    mesh = Mesh(jax.devices()[:2], "d")
+    mesh = Mesh(four_devices()[:2], "d")
     return jax.shard_map(mean, mesh=mesh, in_specs=(P("d"), P(), P("d")), out_specs=P())
 
 
@@ -296,6 +298,7 @@ def _per_kernel(loss):
     return total
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize(
     "wrap", [case(wrap, always=wrap is _pushed) for wrap in (_pushed, _per_shard, _per_kernel)]
 )

@@ -24,7 +24,7 @@ from tests.contract.results import results_of
 from tests.contract.rows import assert_close, case
 from tests.operators.head_cases import HEADS, with_every_option
 from tests.operators.head_shapes import head_arrays
-from tests.platforms import cpu_only, every_platform, variants_of
+from tests.platforms import cpu_only, every_platform, four_devices, variants_of
 
 # Large enough to be skipped by default, in three chunks that overlap.
 TOKENS, HIDDEN, WORDS = 700, 4, 6100
@@ -194,6 +194,7 @@ def test_higher_derivatives(name, plan, modes):
     assert_close(quick_jit(f)(*ORIGIN), expected, 1e-3)
 
 
+@pytest.mark.mesh
 @pytest.mark.parametrize(
     "over", [case(name, always=name == "vmap") for name in ("vmap", "scan", "shard_map")]
 )
@@ -205,13 +206,14 @@ def test_a_mask_and_a_kernel_for_each_of_a_batch(over):
     stacked = jax.tree.map(lambda *each: np.stack(each), *batch)
     mapped = functools.partial(jax.lax.map, run) if over == "scan" else jax.vmap(run)
     if over == "shard_map":
-        mesh = Mesh(jax.devices()[:4], "d")
+        mesh = Mesh(four_devices(), "d")
         mapped = jax.shard_map(mapped, mesh=mesh, in_specs=P("d"), out_specs=P("d"))
     results = jax.device_get(quick_jit(mapped)(stacked))
     for i, arguments in enumerate(batch):
         check(jax.tree.map(lambda a, i=i: a[i], results), arguments)
 
 
+@pytest.mark.mesh
 @cpu_only
 @pytest.mark.parametrize(
     ("plan", "kind", "spec"),
@@ -232,7 +234,7 @@ def test_no_token_leaves_its_device(plan, kind, spec):
         operands(rng)[1][[0, 1, 2, 3, 0, 1], :2000],
     )
     labels = np.where(rng.random((4, 700)) < 0.5, rng.integers(2000, size=(4, 700)), -1)
-    mesh = Mesh(jax.devices(), "d", (kind,))
+    mesh = Mesh(four_devices(), "d", (kind,))
     placed = jax.device_put((x, np.int32(labels)), NamedSharding(mesh, P(*spec)))
 
     def loss(x, labels, kernel):

@@ -68,6 +68,7 @@ def test_vmap(name, mapped):
     assert_right(name, found, x, 1 if mapped == 2 else 2)
 
 
+@pytest.mark.mesh
 @both
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_meshes(name, axis_type):
