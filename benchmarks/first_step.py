@@ -23,13 +23,13 @@ import jaxops.linen
 import jaxops.nnx
 from benchmarks import command, speed
 from benchmarks.offline.targets import TARGETS
-from catalog import peers, samples
+from catalog import gpt, peers, samples
 from catalog.operators import BY_NAME
 from catalog.samples import Sample
 
 RESULTS = {name: Path(__file__).with_name(f"first_step_{name}.json") for name in ("cpu", "h100")}
 PHASES = ("trace", "lower", "compile")
-LAYERS, WIDTH, HEADS, WORDS, BATCH, RATE = 24, 768, 12, 50257, 4, 0.1
+LAYERS, BATCH, GPT = 24, 4, gpt.Config()
 LINEN = {"stock": flax.linen, "jaxops": jaxops.linen}
 NNX = {"stock": flax.nnx, "jaxops": jaxops.nnx}
 
@@ -58,74 +58,29 @@ def mlp(side, dtype):
     return loss, layers, Sample((256, 500), dtype), samples.labels((256,), 10), samples.KEY
 
 
-def _linen_gpt(nn, dtype, words=WORDS):
-    dense, norm = (functools.partial(m, dtype=dtype) for m in (nn.Dense, nn.LayerNorm))
-    dropout = functools.partial(nn.Dropout, RATE, deterministic=False)
-
-    class GPT(nn.Module):
-        @nn.compact
-        def __call__(self, tokens):
-            embed, mask = nn.Embed(words, WIDTH, dtype=dtype), nn.make_causal_mask(tokens)
-            x = embed(tokens)
-            for _ in range(LAYERS):
-                x += dropout()(nn.MultiHeadAttention(HEADS, dtype=dtype)(norm()(x), mask=mask))
-                x += dropout()(dense(WIDTH)(nn.gelu(dense(4 * WIDTH)(norm()(x)))))
-            return embed.attend(norm()(x))
-
-    return GPT()
-
-
-def _nnx_gpt(nnx, dtype):
-    options = {"dtype": dtype, "rngs": nnx.Rngs(0)}
-
-    class Block(nnx.Module):
-        def __init__(self):
-            self.norms = nnx.List([nnx.LayerNorm(WIDTH, **options) for _ in range(2)])
-            self.attention = nnx.MultiHeadAttention(HEADS, WIDTH, decode=False, **options)
-            self.up = nnx.Linear(WIDTH, 4 * WIDTH, **options)
-            self.down = nnx.Linear(4 * WIDTH, WIDTH, **options)
-            self.dropout = nnx.Dropout(RATE)
-
-        def __call__(self, x, mask, rngs):
-            x += self.dropout(self.attention(self.norms[0](x), mask=mask), rngs=rngs)
-            return x + self.dropout(self.down(nnx.gelu(self.up(self.norms[1](x)))), rngs=rngs)
-
-    class GPT(nnx.Module):
-        def __init__(self):
-            self.embed = nnx.Embed(WORDS, WIDTH, **options)
-            self.blocks = nnx.List([Block() for _ in range(LAYERS)])
-            self.norm = nnx.LayerNorm(WIDTH, **options)
-
-        def __call__(self, tokens, rngs):
-            x, mask = self.embed(tokens), nnx.make_causal_mask(tokens)
-            for block in self.blocks:
-                x = block(x, mask, rngs)
-            return self.embed.attend(self.norm(x))
-
-    return GPT()
-
-
 def _language_model(apply, parameters, length):
     def loss(parameters, tokens, labels, key):
         logits = apply(parameters, tokens, key).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    tokens = samples.labels((BATCH, length), WORDS)
+    tokens = samples.labels((BATCH, length), GPT.words)
     parameters = jax.tree.map(lambda a: Sample(a.shape, a.dtype, 0.02), parameters)
     return loss, parameters, tokens, tokens, samples.KEY
 
 
 def linen_gpt(length, side, dtype):
     def apply(parameters, tokens, key):
-        return _linen_gpt(LINEN[side], dtype).apply(parameters, tokens, rngs={"dropout": key})
+        return gpt.in_linen(LINEN[side], GPT, dtype).apply(
+            parameters, tokens, rngs={"dropout": key}
+        )
 
-    init = functools.partial(_linen_gpt(flax.linen, dtype).init, jax.random.key(0))
+    init = functools.partial(gpt.in_linen(flax.linen, GPT, dtype).init, jax.random.key(0))
     return _language_model(apply, jax.eval_shape(init, np.zeros((1, 3), np.int32)), length)
 
 
 def nnx_gpt(length, side, dtype):
     nnx = NNX[side]
-    graph, parameters = nnx.split(nnx.eval_shape(lambda: _nnx_gpt(nnx, dtype)))
+    graph, parameters = nnx.split(nnx.eval_shape(lambda: gpt.in_nnx(nnx, GPT, dtype)))
 
     def apply(parameters, tokens, key):
         return nnx.merge(graph, parameters)(tokens, nnx.Rngs(dropout=jax.random.wrap_key_data(key)))
@@ -135,7 +90,7 @@ def nnx_gpt(length, side, dtype):
 
 def head(side, dtype):
     loss = jaxops.linear_cross_entropy if side == "jaxops" else peers.HEAD.baselines["stock"]
-    inputs, (labels,) = peers.HEAD.arguments((4096, WIDTH, WORDS), dtype)
+    inputs, (labels,) = peers.HEAD.arguments((4096, GPT.width, GPT.words), dtype)
     return lambda inputs, labels: loss(*inputs, labels), inputs, labels
 
 
@@ -163,7 +118,7 @@ def _phases(build, target, side):
 
 
 def eager_init(side):
-    model = _linen_gpt(LINEN[side], jnp.float32, words=1000)
+    model = gpt.in_linen(LINEN[side], GPT._replace(words=1000), jnp.float32)
     return functools.partial(model.init, jax.random.key(0), jnp.zeros((1, 128), np.int32))
 
 

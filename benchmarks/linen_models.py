@@ -47,24 +47,6 @@ def attention_module(rate, batch=2, length=4096, width=256, heads=4):
     return _switched(name, build, Sample((batch, length, width)))
 
 
-def unrolled(name, blocks, batch, length, width, heads):
-    """Causal blocks in float32, which are neither scanned nor checkpointed."""
-
-    def build(nn):
-        class Transformer(nn.Module):
-            @nn.compact
-            def __call__(self, x):
-                mask = nn.make_causal_mask(x[..., 0])
-                for _ in range(blocks):
-                    x += nn.MultiHeadAttention(heads)(nn.LayerNorm()(x), mask=mask)
-                    x += nn.Dense(width)(nn.gelu(nn.Dense(4 * width)(nn.RMSNorm()(x))))
-                return x
-
-        return Transformer()
-
-    return _switched(name, build, Sample((batch, length, width)))
-
-
 def embedding(ids=8192, rows=128256, width=2048):
     def look_up(nn, table, ids):
         layer = nn.Embed(rows, width, dtype=table.dtype)
@@ -182,5 +164,4 @@ def for_accelerators():
 
 
 def for_cpus():
-    yield unrolled("24 unrolled blocks", blocks=24, batch=8, length=64, width=64, heads=2)
     yield from map(attention_module, (0.0, 0.1))

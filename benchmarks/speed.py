@@ -152,7 +152,6 @@ def losses():
     for dtype in DTYPES:
         yield timed(heads.head(peers.HEAD, (8192, 4096, 128256), dtype), 0)
     yield from (timed(work, 0) for work in heads.ways_to_call())
-    yield from (timed(steps.transformer(name), 5) for name in ("gelu", "swiglu"))
     yield timed(linen_models.resnet50(32), 0)
 
 

@@ -47,28 +47,3 @@ def mlp(activation, regularized=True, batch=8192, width=128, layers=6):
     data = [samples.KEY, *(Sample((batch, width), seed=seed) for seed in (0, 1))]
     name = f"step mlp {activation}" + ", no dropout" * (not regularized)
     return _work(name, loss, [activation, "dropout"], [weights], data)
-
-
-def transformer(activation, batch=8, length=256, width=256, heads=4, vocabulary=16384):
-    def normalized(x):
-        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
-
-    def loss(activate, dropout, head, weights, key, x, labels):
-        qkv, out, down, unembed, *ups = weights
-        keys = jax.random.split(key)
-        q, k, v = jnp.split((normalized(x) @ qkv).reshape(batch, length, 3 * heads, -1), 3, -2)
-        attended = jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape)
-        x += dropout(attended @ out, keys[0])
-        x += dropout(activate(*(normalized(x) @ up for up in ups)) @ down, keys[1])
-        return head(normalized(x).reshape(-1, width), unembed, labels)
-
-    shapes = [(width, 3 * width), (width, width), (4 * width, width), (width, vocabulary)]
-    shapes += [(width, 4 * width)] * (1 + (activation == "swiglu"))
-    weights = [samples.kernel(shape, seed=seed) for seed, shape in enumerate(shapes)]
-    data = [
-        samples.KEY,
-        Sample((batch, length, width)),
-        samples.labels((batch * length,), vocabulary),
-    ]
-    operators = [activation, "dropout", "linear_cross_entropy"]
-    return _work(f"step transformer {activation}", loss, operators, [weights], data)

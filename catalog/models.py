@@ -1,7 +1,5 @@
 """Four models in ordinary Flax. Each takes the namespace that a user would import."""
 
-import functools
-
 import flax.linen
 import flax.nnx
 import jax
@@ -10,6 +8,7 @@ import optax
 
 import jaxops.linen
 import jaxops.nnx
+from catalog import gpt
 from catalog.samples import Sample, labels
 
 CLASSES = 10
@@ -39,23 +38,17 @@ def mlp(nnx, width=128, activation="gelu", regularized=True):
 
 
 def transformer(nnx, width=128):
-    class Block(nnx.Module):
+    class Classifier(nnx.Module):
         def __init__(self, rngs):
-            self.norms = nnx.List([nnx.LayerNorm(width, rngs=rngs), nnx.RMSNorm(width, rngs=rngs)])
-            self.attention = nnx.MultiHeadAttention(4, width, decode=False, rngs=rngs)
-            self.up = nnx.Linear(width, 4 * width, rngs=rngs)
-            self.down = nnx.Linear(4 * width, width, rngs=rngs)
-            self.dropout = nnx.Dropout(0.1, rngs=rngs)
+            self.blocks = gpt.nnx_blocks(nnx, gpt.Config(layers=2, width=width, heads=4), rngs)
+            self.norm = nnx.RMSNorm(width, rngs=rngs)
+            self.head = nnx.Linear(width, CLASSES, rngs=rngs)
+            self.rngs = rngs.fork()
 
         def __call__(self, x):
-            x += self.dropout(self.attention(self.norms[0](x)))
-            return x + self.dropout(self.down(nnx.gelu(self.up(self.norms[1](x)))))
+            return self.head(self.norm(self.blocks(x, self.rngs).mean(1)))
 
-    def build(rngs):
-        pool = functools.partial(jnp.mean, axis=1)
-        return nnx.Sequential(Block(rngs), Block(rngs), pool, nnx.Linear(width, CLASSES, rngs=rngs))
-
-    return build, (width // 2, width)
+    return Classifier, (width // 2, width)
 
 
 def convolutional(nn, width=32):

@@ -42,7 +42,6 @@ def test_every_side_of_the_llama_gives_the_same_loss():
 @pytest.mark.slow
 @pytest.mark.parametrize("build", [first_step.linen_gpt, first_step.nnx_gpt])
 def test_both_sides_of_a_first_step_give_the_same_loss(build, monkeypatch):
-    for name, size in {"LAYERS": 1, "WIDTH": 24, "WORDS": 50}.items():
-        monkeypatch.setattr(first_step, name, size)
+    monkeypatch.setattr(first_step, "GPT", first_step.GPT._replace(layers=1, width=24, words=50))
     sides = (build(5, side, "float32") for side in ("jaxops", "stock"))
     assert_close(*(quick_jit(loss)(*samples.drawn(arguments)) for loss, *arguments in sides), 1e-5)

@@ -1,5 +1,6 @@
 """A small GPT, whose attention and loss are written by hand, with a float32 head."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import optax
 
 import jaxops
 from benchmarks.real_models.racing import race
-from catalog import samples
+from catalog import gpt, samples
 
 
 class Sizes(NamedTuple):
@@ -31,29 +32,18 @@ def _attention_as_written(q, k, v):
 
 
 def work(sizes, dtype):
-    def build(nn, ported):
-        def attention(x):
-            heads = sizes.heads, sizes.width // sizes.heads
-            q, k, v = (nn.DenseGeneral(heads, use_bias=False, dtype=dtype)(x) for _ in range(3))
-            if ported:
-                attended = jaxops.dot_product_attention(q, k, v, is_causal=True)
-            else:
-                attended = _attention_as_written(q, k, v)
-            return nn.DenseGeneral(sizes.width, (-2, -1), use_bias=False, dtype=dtype)(attended)
+    config = gpt.Config(sizes.layers, sizes.width, sizes.heads, sizes.words, 0.0, use_bias=False)
 
-        def mlp(x):
-            h = nn.gelu(nn.Dense(4 * sizes.width, use_bias=False, dtype=dtype)(x))
-            return nn.Dense(sizes.width, use_bias=False, dtype=dtype)(h)
+    def build(nn, ported):
+        ours = functools.partial(jaxops.dot_product_attention, is_causal=True)
+        attend = ours if ported else _attention_as_written
 
         class GPT(nn.Module):
             @nn.compact
             def __call__(self, tokens, labels):
                 embed = nn.Embed(sizes.words, sizes.width)
                 x = embed(tokens) + nn.Embed(sizes.length, sizes.width)(jnp.arange(sizes.length))
-                for _ in range(sizes.layers):
-                    x += attention(nn.LayerNorm(use_bias=False, dtype=dtype)(x))
-                    x += mlp(nn.LayerNorm(use_bias=False, dtype=dtype)(x))
-                x = nn.LayerNorm(use_bias=False, dtype=dtype)(x).astype(jnp.float32)
+                x = gpt.linen_blocks(nn, config, dtype, x, attend).astype(jnp.float32)
                 if ported:
                     return jaxops.linear_cross_entropy(x, embed.embedding, labels, transposed=True)
                 logits = embed.attend(x)
