@@ -44,7 +44,7 @@ def machine():
     controls = (speedup(found, ours="control") for found in FOUND.values())
     low, *_, high = statistics.quantiles(filter(None, controls), n=20)
     return (
-        f"Measured on {about['cores']} cores of an {about['processor']}, with {versions}. Raced "
+        f"Measured on {about['cores']} cores of an {about['processor']}, with {versions}. Timed "
         f"against itself, stock scored {times(low)} to {times(high)} in nine workloads of ten; "
         "ratios in that range are ties."
     )
@@ -115,7 +115,7 @@ def skipping():
         rows = (FOUND[name] for name in named(f"^skipping, {head}", FOUND))
         return [head.capitalize(), *(times(speedup(found)) for found in rows)]
 
-    header = ["Against the same call without `ignore_index`", "All count", "Half", "15%"]
+    header = ["Speed-up over no `ignore_index`", "All tokens count", "Half count", "15% count"]
     return pages.table(header, map(line, ("mean", "log-probabilities")))
 
 
@@ -165,7 +165,8 @@ def first_steps():
     def line(name):
         return [name, *(cell for run in runs.values() for cell in cells(run["results"].get(name)))]
 
-    header = ["Work", "CPU: our time over stock's", "Seconds", "H100's compiler", "Seconds"]
+    header = ["Work", "CPU: our time over stock's", "CPU: seconds"]
+    header += ["H100: our time over stock's", "H100: seconds"]
     on_cpu, for_h100 = (
         f"{about['cores']} cores of an {about['processor']} with JAX {about['versions']['jax']}"
         for about in (run["machine"] for run in runs.values())
@@ -183,18 +184,20 @@ def core():
         if name == "softplus":
             share = _memory_share(_in_context("softplus(keep=output)", "an MLP"))
             memory += f', or {share:.2f} with `keep="output"`'
-        on_cpu = *(times(speedup(found)) for found in both), ", ".join(saved)
+        on_cpu = *(times(speedup(found)) for found in both), " / ".join(saved)
         return [f"`{name}`", *on_cpu, times(speedup(in_mlp)), memory]
 
     names = ("softplus", "leaky_relu", "hard_sigmoid", "dropout")
     rows = [line(name, MAIN, "2^20 bfloat16 gradient") for name in names]
     rows.append(line("nll_loss", "512x32768 float32", "512x32768 bfloat16"))
     header = [
-        "CPU: speed in float32",
-        "CPU: speed in bfloat16",
-        "CPU: MiB of residuals, ours and stock's",
+        "CPU: speed-up in float32",
+        "CPU: speed-up in bfloat16",
+        "CPU: MiB of residuals, ours / stock's",
     ]
-    return pages.table(["Operator", *header, "H100: speed, modelled", "H100: memory"], rows)
+    return pages.table(
+        ["Operator", *header, "H100: speed-up, modelled", "H100: our memory over stock's"], rows
+    )
 
 
 def _ports(run):
@@ -214,7 +217,7 @@ def _port_table(heading, ports):
     def line(name, figures):
         return [name, *(f"{n:.2f}" if i % 2 else times(n) for i, n in enumerate(figures))]
 
-    columns = ["One import: speed", "Memory", "Ported: speed", "Memory"]
+    columns = ["Import: speed-up", "Import: memory ratio", "Port: speed-up", "Port: memory ratio"]
     return pages.table([heading, *columns], map(line, ports, ports.values()))
 
 

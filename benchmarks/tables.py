@@ -6,7 +6,7 @@ from benchmarks.command import seconds
 from benchmarks.device import failures
 from tools import pages
 
-BASELINE_TITLES = {"stock": "as written", "tuned": "tuned", "bytes": "bytes"}
+BASELINE_TITLES = {"stock": "usual", "tuned": "tuned", "bytes": "with bytes"}
 
 
 def named(pattern, run):
@@ -55,9 +55,11 @@ def comparison(heading, pattern, run, unit="ms", **more):
         others = (show(found) for show in more.values())
         return [title(name), milliseconds(found["jaxops"]), *speeds, *sizes, *others]
 
-    speeds = (f"Speed against {name}" for name in sides.values())
-    sizes = (f"MiB {name}" for name in sides.values())
-    return pages.table([heading, unit, *speeds, "MiB", *sizes, *more], map(line, names))
+    speeds = (f"Speed-up over {name}" for name in sides.values())
+    sizes = (f"MiB, {name}" for name in sides.values())
+    return pages.table(
+        [heading, f"Our {unit}", *speeds, "MiB, ours", *sizes, *more], map(line, names)
+    )
 
 
 def on_device(data):
