@@ -19,7 +19,9 @@ nav:
   - Switching: switching.md
   - Porting a model: porting.md
   - Attention: attention.md
-  - Recipes: recipes.md
+  - Recipes for the core operators: core-recipes.md
+  - Recipes for language models: recipes.md
+  - Fine-tuning a Llama: llama.md
   - Your own operators: own-operators.md
   - API reference: api.md
   - Numerics: numerics.md
