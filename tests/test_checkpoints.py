@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from examples import checkpoints, gpt2, llama_files
+from tests.modules.releases import STORED
 
 
 def drawn(shapes):
@@ -117,3 +118,9 @@ def test_a_tokenizer_neither_cuts_nor_pads_the_text(tmp_path):
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     encode = checkpoints.encoder(str(tmp_path))
     assert [len(encode("a " * count)) for count in (3, 100_000)] == [3, 100_000]
+
+
+def test_a_llama_that_an_earlier_release_saved_gives_that_releases_output():
+    model = llama_files.pretrained(checkpoints.load(STORED / "llama-0.4.0"), dtype="float32")
+    expected = np.load(STORED / "llama-0.4.0-output.npy")
+    np.testing.assert_allclose(model(np.int32([[1, 4, 2]]))[0], expected, atol=1e-5)

@@ -1,4 +1,4 @@
-"""Modules that hold arrays as settings. `stored/settings-0.3.0*` are these, as 0.3.0 saved them."""
+"""Modules that hold arrays as settings. `stored/settings-*` are these, as releases saved them."""
 
 import jax
 import jax.numpy as jnp

@@ -18,20 +18,21 @@ from tools.pages import ROOT
 pytestmark = pytest.mark.slow
 
 
-def stored(name):
-    return pickle.loads((STORED / "settings-0.3.0.pickle").read_bytes())[name]
+def stored(name, release):
+    return pickle.loads((STORED / f"settings-{release}.pickle").read_bytes())[name]
 
 
 def results(model):
     return {name: module(*ARGUMENTS[name]) for name, module in model.items()}
 
 
-new_and_stored = pytest.mark.parametrize("is_stored", [False, True], ids=["new", "stored"])
+RELEASES = ["0.3.0", "0.4.0"]
+new_and_stored = pytest.mark.parametrize("release", [None, *RELEASES])
 
 
 @new_and_stored
-def test_nnx_transformations(is_stored):
-    model = stored("nnx") if is_stored else modules(jaxops.nnx)
+def test_nnx_transformations(release):
+    model = stored("nnx", release) if release else modules(jaxops.nnx)
     assert_close(nnx.cached_partial(nnx.jit(results), model)(), EXPECTED, 1e-6)
     for name, module in model.items():
         assert type(module).__name__ in nnx.tabulate(module, *ARGUMENTS[name])
@@ -40,17 +41,18 @@ def test_nnx_transformations(is_stored):
 
 
 @new_and_stored
-def test_linens_jit(is_stored):
-    for name, module in (stored("linen") if is_stored else modules(jaxops.linen)).items():
+def test_linens_jit(release):
+    for name, module in (stored("linen", release) if release else modules(jaxops.linen)).items():
         call = linen.jit(type(module).__call__)
         found, _ = module.init_with_output(jax.random.key(0), *ARGUMENTS[name], method=call)
         assert_close(found, EXPECTED[name], 1e-6)
 
 
 @pytest.mark.parametrize("form", ["state", "pure"])
-def test_a_stored_state_loads(form):
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stored_state_loads(form, release):
     model = modules(jaxops.nnx, factor=2)
-    nnx.update(model, stored(form))
+    nnx.update(model, stored(form, release))
     assert_close(results(model), EXPECTED, 1e-6)
 
 
@@ -61,4 +63,12 @@ def test_the_changelogs_migration_loads_a_stored_checkpoint():
     with ocp.StandardCheckpointer() as checkpointer:
         names = {"nnx": nnx, "model": model, "checkpointer": checkpointer, "path": path}
         exec(re.search("```py\n(.*?)```", section, re.DOTALL)[1], names)
+    assert_close(results(model), EXPECTED, 1e-6)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it names a CPU's device")
+def test_a_later_checkpoint_loads_as_it_is():
+    model = modules(jaxops.nnx, factor=2)
+    with ocp.StandardCheckpointer() as checkpointer:
+        nnx.update(model, checkpointer.restore(STORED / "settings-0.4.0.orbax", nnx.state(model)))
     assert_close(results(model), EXPECTED, 1e-6)
