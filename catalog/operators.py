@@ -152,7 +152,7 @@ _QKV = {
     "value": uniform(-1, 1, BATCH, 5, WIDTH, 2),
 }
 _SCORE_OPTIONS = {
-    "bias": uniform(-1, 1, WIDTH, 3, 5),
+    "bias": uniform(-1, 1, 1, WIDTH, 3, 5),
     "scale": uniform(0.5, 1),
     "softcap": uniform(1, 2),
     "sinks": uniform(-1, 1, WIDTH),
