@@ -5,6 +5,7 @@ import re
 import runpy
 import sys
 
+import jax
 import pytest
 from numpy.testing import assert_allclose
 
@@ -96,14 +97,16 @@ def test_the_speed_benchmark_writes_its_data(run, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.mesh
 def test_the_device_command_checks_times_and_feeds_the_report(tmp_path):
     arguments = [r"^cross_entropy (64x|bfloat16|on)", "--small", f"--output={tmp_path}/cpu.json"]
     assert device.main(arguments) == 0
     data = json.loads((tmp_path / "cpu.json").read_text())
-    assert len(data["checks"]) == 2
+    count = 1 + (jax.device_count() > 1)  # The second check splits the batch.
+    assert len(data["checks"]) == count
     (results,) = data["results"].values()
     assert all(results[side]["seconds"] > 0 for side in ("jaxops", "stock", "tuned"))
-    assert "2 of 2 checks passed" in tables.on_device(data)
+    assert f"{count} of {count} checks passed" in tables.on_device(data)
 
 
 def test_the_device_command_fails_on_a_wrong_operator(tmp_path, capsys, monkeypatch):
