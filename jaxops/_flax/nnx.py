@@ -207,8 +207,9 @@ class _Dropping(_Stochastic):
         rate: Input | None = None,
     ) -> Array:
         if isinstance(self, Dropout) and shared.drops_as_flax(self, deterministic, rate):
-            flag: Any = deterministic  # It is not traced here.
-            return super().__call__(inputs, deterministic=flag, rngs=rngs)
+            return super().__call__(
+                inputs, **shared.without_none(deterministic=deterministic, rngs=rngs)
+            )
         mode, next_key = self._mode_and_keys(deterministic, rngs)
         return shared.drop(self._function, self, inputs, rate, mode, next_key)
 
@@ -275,7 +276,7 @@ class RMSNorm(nnx.RMSNorm, StandIn):
 
     def __call__(self, x: Input, mask: Array | None = None) -> Array:
         if is_plain() and check_offset(self.scale_offset) is None:
-            return super().__call__(x, mask=mask)
+            return super().__call__(x, **shared.without_none(mask=mask))
         x, scale = _norm_operands(self, x, self.scale)
         return norms.rms_norm(self, x, scale, mask)
 
@@ -285,7 +286,7 @@ class LayerNorm(nnx.LayerNorm, StandIn):
 
     def __call__(self, x: Input, *, mask: Array | None = None) -> Array:
         if is_plain():
-            return super().__call__(x, mask=mask)
+            return super().__call__(x, **shared.without_none(mask=mask))
         x, scale, bias = _norm_operands(self, x, self.scale, self.bias)
         return norms.layer_norm(self, x, scale, bias, mask)
 
@@ -295,7 +296,7 @@ class GroupNorm(nnx.GroupNorm, StandIn):
 
     def __call__(self, x: Input, *, mask: Array | None = None) -> Array:
         if is_plain() and self.reduction_axes is None:  # With others, Flax's mixes up its groups.
-            return super().__call__(x, mask=mask)
+            return super().__call__(x, **shared.without_none(mask=mask))
         x, scale, bias = _norm_operands(self, x, self.scale, self.bias)
         return norms.group_norm(self, x, scale, bias, mask, self.num_groups)
 
@@ -338,7 +339,7 @@ class Embed(nnx.Embed, StandIn):
         if self.promote_dtype is not flax_promote_dtype:
             (table,), dtype = self.promote_dtype((table,), dtype=dtype, inexact=False), None
         if (rows := look_up_like_flax(table, inputs, dtype)) is None:
-            return super().__call__(inputs, out_sharding=out_sharding)
+            return super().__call__(inputs, **shared.without_none(out_sharding=out_sharding))
         return rows if out_sharding is None else reshard(rows, out_sharding)
 
 

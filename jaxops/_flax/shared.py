@@ -36,6 +36,11 @@ def fields(module: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names}
 
 
+def without_none(**keywords: Any) -> dict[str, Any]:
+    """Leaves out what is None. jax2onnx patches Flax's modules with methods of fewer keywords."""
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
 def drops_as_flax(module: Any, deterministic: Input | None, rate: Input | None) -> bool:
     """Tells whether Flax's own `Dropout` should take this call."""
     is_static = not isinstance(deterministic, jax.core.Tracer)
