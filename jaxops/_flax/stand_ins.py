@@ -64,11 +64,13 @@ def attend_like(original: Function, promote: Function, *args: object, **kwargs: 
     )
     bound.apply_defaults()
     given = bound.arguments
-    if (rate := _dropout_rate(given)) == 1:  # Flax would divide 0 by 0.
-        given["deterministic"] = True
+    rate = _dropout_rate(given)
+    if rate in (0, 1):  # Flax would divide 0 by 0 at a rate of 1, or refuse it.
+        given["dropout_rate"] = 0.0
+    if rate == 1:
         return jnp.zeros_like(attend_like(original, promote, *bound.args, **bound.kwargs))
     if needs_weights:
-        return original(*args, **kwargs)
+        return original(*bound.args, **bound.kwargs)
     found = attention_or_none(
         *promote(given),
         given["bias"],
@@ -80,7 +82,7 @@ def attend_like(original: Function, promote: Function, *args: object, **kwargs: 
         precision=given["precision"],
     )
     if found is None:
-        return original(*args, **kwargs)
+        return original(*bound.args, **bound.kwargs)
     result, _ = found
     return (
         cast(result, working_dtype(result.dtype)) if given.get("force_fp32_for_softmax") else result
