@@ -77,6 +77,13 @@ def forgotten_in_scan():
     return lambda x, w: f(x) * w
 
 
+def scan_drops_rules():
+    def in_scan(x):
+        return lax.scan(lambda _, x: (None, forgotten_in_scan()(x, 1.0)), None, x[None])[1][0]
+
+    return jax.grad(jax.grad(in_scan))(jnp.zeros(())) == 0
+
+
 def inside(name):
     """1 while a function of JAX of this name is running, and else 0."""
     frame = sys._getframe()
@@ -158,6 +165,8 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_named(fault):
     f, check, message = FAULTS[fault]
+    if fault == "a rule that scan drops" and not scan_drops_rules():
+        pytest.skip("this JAX keeps the rule, so there is no fault")
     with pytest.raises(AssertionError, match=f"\n{check}: .*{message}"):
         check_operator(f, X, W, skip=all_checks_but(check))
 

@@ -9,6 +9,7 @@ from flax import nnx
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from examples import chats, checkpoints, finetune_llama, llama, llama_files, tokenizing
+from tests.contract.rows import case
 
 pytestmark = pytest.mark.slow
 TEMPLATE = (
@@ -52,7 +53,7 @@ def test_a_chat_has_the_tokens_of_the_whole_rendered_text(folder):
 
 
 @pytest.mark.parametrize(
-    "options", [["--learning-rate=0.01"], ["--lora=8", "--learning-rate=0.03"]]
+    "options", [["--learning-rate=0.01"], case(["--lora=8", "--learning-rate=0.03"], always=False)]
 )
 def test_the_saved_model_gives_the_answer_that_it_learned(folder, options, capsys):
     (folder / "chats.jsonl").write_text("\n".join(chat(f"{n}?", "ok") for n in range(12)))

@@ -28,7 +28,6 @@ CALLERS = {
     "dropout": "uniform_draws successes",
     "softmax": "softmax_value softmax_forward softmax_vjp",
     "log_softmax": "log_softmax_forward log_softmax_backward cotangent_sum exponentials",
-    "rms_norm": "measure_rows",
     "layer_norm": "weighted_sum norm_sums",
     "nll_loss": "before_a_sum",
     "relu": "above_zero",
@@ -66,6 +65,9 @@ def program_that_calls(name):
     if name == "two_sums":
         x = samples.drawn(samples.Sample((2, 3, 5, 4)))
         return lambda x: jax.vjp(lambda x: jaxops.group_norm(x, 2), x)[1](jax.numpy.cos(x)), [x]
+    if name == "measure_rows":  # An accelerator's variant serves only groups in half precision.
+        x = samples.drawn(samples.Sample((2, 3, 5, 4), "bfloat16"))
+        return jax.grad(lambda s, x: jaxops.group_norm(x, 2, s).sum()), [np.ones(4, "f"), x]
     if name == "measure_part":
         norm = jaxops.linen.LayerNorm(use_scale=False, use_bias=False)
         return lambda x: norm.apply({}, x, mask=x > -3), [BY_NAME["layer_norm"].arguments["x"]]
