@@ -55,7 +55,7 @@ _sys.modules["jaxops._losses.logits"] = _sys.modules["jaxops._losses.cross_entro
 if _USES_VARIANTS:  # The variants only add speed.
     _importlib.import_module("jaxops._backends")
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 swish = silu
 hard_silu = hard_swish

@@ -23,7 +23,7 @@ CLASSES = [
 ]
 
 
-every_release = pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0", "0.4.0"])
+every_release = pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0", "0.4.0", "0.5.0"])
 
 
 def load(name, release):
