@@ -1,6 +1,6 @@
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
@@ -9,14 +9,15 @@ from jaxops._testing.compiling import quick_jit
 
 
 @settings(max_examples=12)
-@given(length=st.integers(1, 600), most=st.sampled_from([1, 7, 128, 256]))
-def test_a_walk_visits_each_position_once(length, most):
+@given(length=st.integers(1, 600), most=st.sampled_from([1, 7, 128, 256]), axis=st.integers(-1, 0))
+@example(length=20, most=7, axis=-1)
+def test_a_walk_visits_each_position_once(length, most, axis):
     def step(total, chunk):
         assert chunk.size <= most
-        part = chunk.take(jnp.arange(1, length + 1), 0)
-        return total + chunk.zero_overlap(part, 0).sum(), -part
+        part = chunk.take(jnp.arange(1, length + 1), axis)
+        return total + chunk.zero_overlap(part, axis).sum(), -part
 
-    total, joined = quick_jit(lambda: scan_chunks(step, jnp.int32(0), length, most, 0))()
+    total, joined = quick_jit(lambda: scan_chunks(step, jnp.int32(0), length, most, axis))()
     assert total == length * (length + 1) // 2
     assert_array_equal(joined, -np.arange(1, length + 1))
 
@@ -27,6 +28,7 @@ def test_a_walk_visits_each_position_once(length, most):
     devices=st.sampled_from([1, 4, 8]),
     most=st.integers(1, 40),
 )
+@example(shape=(4, 4), devices=4, most=8)
 def test_groups_keep_within_the_chunk_and_merge_back(shape, devices, most):
     grouping = Grouping.of(shape, devices, most)
     assert np.prod(grouping.groups) <= most
