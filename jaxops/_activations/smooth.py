@@ -19,6 +19,7 @@ from jaxops._math.sigmoids import (
     Logistic,
     Swish,
     accurate_tanh,
+    silu_value,
     tanh_slope,
     x_minus_tanh,
 )
@@ -170,7 +171,7 @@ def silu(x: Array, *, alpha: Parameter = 1.0) -> Declared:
         [ 0.     -0.2689  0.7311]
     """
     swish = Swish.linear(x, alpha)
-    return swish.value, (swish.slope, swish.sharpening)
+    return silu_value(x, alpha), (swish.slope, swish.sharpening)
 
 
 @elementwise

@@ -99,6 +99,11 @@ class Swish(NamedTuple):
 
 
 @Dispatched
+def silu_value(x: Array, alpha: Array) -> Array:
+    return Swish.linear(x, alpha).value
+
+
+@Dispatched
 def logistic_gate(logistic: Logistic) -> tuple[Array, Array]:
     """Returns value and slope together, for a gated unit's backward pass."""
     return logistic.value, logistic.slope

@@ -23,6 +23,7 @@ CALLERS = {
     "softplus": "exp_nonpositive log1p_unit_interval nan_if_invalid",
     "glu": "logistic_gate",
     "swiglu": "swish_gate",
+    "silu": "silu_value",
     "gelu": "cubic_decay",
     "tanh_shrink": "x_minus_tanh",
     "dropout": "uniform_draws successes",

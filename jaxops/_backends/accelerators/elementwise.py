@@ -6,7 +6,8 @@ from jax import Array, lax
 
 from jaxops._base.bits import PACKING_PLATFORMS
 from jaxops._base.opaque import kept_in_memory, stays_rounded
-from jaxops._math.special import above_zero, clipped_sum
+from jaxops._math.sigmoids import silu_value
+from jaxops._math.special import above_zero, clipped_sum, zero_absorbs_inf
 
 PACKING_PLATFORMS.add("gpu")
 
@@ -21,6 +22,13 @@ def _kept_in_memory(x: Array) -> Array:
 def _stays_rounded(x: Array) -> Array:
     """XLA drops a rounding that the next step widens again, unless a step lies between them."""
     return jnp.where(jnp.isnan(x), jnp.nan, x)
+
+
+@silu_value.variant("gpu")
+def _silu_value(x: Array, alpha: Array) -> Array:
+    """XLA computes so short a formula again for each use, where it would store a longer one."""
+    z = zero_absorbs_inf(alpha, x)
+    return jnp.where(z == -jnp.inf, 0, x) / (1 + jnp.exp(-z))
 
 
 # With these two short forms, XLA fuses an activation into a norm that follows it.
