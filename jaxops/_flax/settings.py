@@ -18,6 +18,7 @@ from jaxops._base.checks import (
 )
 from jaxops._base.elementwise import Keep
 from jaxops._base.types import Function, Input, Real
+from jaxops._flax.shared import without_none
 from jaxops._heads.options import check_memory_options
 from jaxops._losses.targets import REDUCTIONS, SCALAR_OPTIONS, as_targets, check_scalars
 from jaxops._math.random import GENERATORS
@@ -48,7 +49,7 @@ def check_dropout(module: Any) -> None:
 
 def check_loss(module: Any) -> None:
     """Checks those options of any loss or head that this module has."""
-    given = {name: value for name, value in vars(module).items() if value is not None}
+    given = without_none(**vars(module))
     check_option("reduction", module.reduction, REDUCTIONS)
     as_targets(None, module.ignore_index, given.get("class_weights"), where=given.get("where"))
     check_scalars(**{name: given[name] for name in SCALAR_OPTIONS if name in given})

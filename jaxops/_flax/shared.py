@@ -37,7 +37,10 @@ def fields(module: Any, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def without_none(**keywords: Any) -> dict[str, Any]:
-    """Leaves out what is None. jax2onnx patches Flax's modules with methods of fewer keywords."""
+    """Leaves out the keywords that are None.
+
+    Calls of NNX's own modules need that: jax2onnx patches them to take fewer keywords.
+    """
     return {name: value for name, value in keywords.items() if value is not None}
 
 
