@@ -352,17 +352,15 @@ def test_every_layout_on_a_mesh(shape, spec, batch, heads, key_heads, on_double)
     assert on_double() == 2
 
 
-def on_four_devices(arrays):
-    return jax.device_put(
-        arrays, jax.NamedSharding(jax.sharding.Mesh(four_devices(), "a"), jax.P("a"))
-    )
+def split_over(devices, arrays):
+    return jax.device_put(arrays, jax.NamedSharding(jax.sharding.Mesh(devices, "a"), jax.P("a")))
 
 
 @pytest.mark.mesh
 def test_a_mesh_without_shardy(on_double):
     jax.config.update("jax_use_shardy_partitioner", False)
     try:
-        found = quick_jit(gradients_of())(on_four_devices(arrays_of((4,))))
+        found = quick_jit(gradients_of())(split_over(four_devices(), arrays_of((4,))))
     finally:
         jax.config.update("jax_use_shardy_partitioner", True)
     assert_right(found, arrays_of((4,)))
@@ -379,8 +377,7 @@ from tests.operators import test_cudnn as t
 from tests.platforms import variants_of
 jax.nn.dot_product_attention, t.choice._ANSWER = t.double, "cudnn"
 with variants_of("gpu"):
-    split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "a"), jax.P("a"))
-    jax.jit(t.gradients_of()).lower(jax.device_put(t.arrays_of((4,)), split)).compile()
+    jax.jit(t.gradients_of()).lower(t.split_over(jax.devices(), t.arrays_of((4,)))).compile()
 """
     settings = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
